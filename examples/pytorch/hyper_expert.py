@@ -1,0 +1,102 @@
+"""GemmaHyperExpert in PyTorch, and the expert files that it shares with the C++ library."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+FORMAT_VERSION = 1
+NORMALIZE_EPS = 1e-5
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+class GemmaHyperExpert(nn.Module):
+    """y = x + base(u) + V gelu(U u), with U [r, d] and V [d, r] generated from gelu(enc(u)).
+
+    u is x or, with `normalize`, x * input_scale brought to an RMS of 1. A fresh expert is the
+    identity. It computes in the dtype of its weights and answers in the dtype of x.
+    """
+
+    input_scale: Tensor | None
+
+    def __init__(self, d: int, c: int, r: int, b: int, *, normalize: bool = False) -> None:
+        super().__init__()
+        self.d, self.c, self.r, self.b = d, c, r, b
+        self.enc = nn.Linear(d, c)
+        self.g_u = nn.Linear(c, r * d, bias=False)
+        self.g_v = nn.Linear(c, d * r, bias=False)
+        self.b_fc = nn.Linear(d, b)
+        self.b_proj = nn.Linear(b, d)
+        self.register_buffer("input_scale", torch.ones(d) if normalize else None)
+        for name, parameter in self.named_parameters():
+            if name in ("enc.weight", "g_u.weight", "b_fc.weight"):
+                nn.init.normal_(parameter, std=0.02)
+            else:
+                nn.init.zeros_(parameter)
+
+    def base(self, x: Tensor) -> Tensor:
+        """The dense branch's share of forward(x): b_proj(gelu(b_fc(u)))."""
+        return self._dense(self._branch_input(x)).to(x.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        u = self._branch_input(x).reshape(-1, self.d)
+        z = gelu_tanh(self.enc(u))
+        down = self.g_u(z).unflatten(1, (self.r, self.d))
+        up = self.g_v(z).unflatten(1, (self.d, self.r))
+        generated: Tensor = up @ gelu_tanh(down @ u[:, :, None])
+        return (x + (self._dense(u) + generated[:, :, 0]).view(x.shape)).to(x.dtype)
+
+    def _dense(self, u: Tensor) -> Tensor:
+        out: Tensor = self.b_proj(gelu_tanh(self.b_fc(u)))
+        return out
+
+    def _branch_input(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.d,):
+            raise ValueError(f"the expert has d = {self.d}, but x has shape {list(x.shape)}")
+        if self.input_scale is not None:
+            # At least fp32: the squares of real activations overflow fp16.
+            scaled = x.to(torch.promote_types(x.dtype, torch.float32)) * self.input_scale
+            x = functional.rms_norm(scaled, (self.d,), eps=NORMALIZE_EPS)
+        return x.to(self.enc.weight.dtype)
+
+
+def load_expert(path: str | Path) -> GemmaHyperExpert:
+    """The expert in a safetensors file, in the file's dtype, sized by its tensors' shapes."""
+    try:
+        state = load_file(path)
+        c, d = state["enc.weight"].shape
+        r, b = len(state["g_u.weight"]) // d, len(state["b_fc.weight"])
+        with torch.device("meta"):
+            expert = GemmaHyperExpert(d, c, r, b, normalize="input_scale" in state)
+        # Copies, so that the expert does not change when its memory-mapped file does.
+        expert.load_state_dict({name: t.clone() for name, t in state.items()}, assign=True)
+    except KeyError as missing:
+        raise ValueError(f"{path} is not an expert: it has no tensor {missing}") from missing
+    except (SafetensorError, RuntimeError, ValueError) as error:
+        raise ValueError(f"cannot read an expert from {path}: {error}") from error
+    return expert
+
+
+def save_expert(path: str | Path, expert: GemmaHyperExpert) -> None:
+    """Writes the state dict, with the sizes as metadata."""
+    sizes = {"d": expert.d, "c": expert.c, "r": expert.r, "b": expert.b}
+    metadata = {"format": "pt", "format_version": FORMAT_VERSION, **sizes}
+    save_tensors(Path(path), expert.state_dict(), {k: str(v) for k, v in metadata.items()})
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Writes a safetensors file atomically: readers see all of it or none."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        save_file(tensors, partial, metadata)
+        partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
