@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
@@ -45,12 +45,16 @@ class GemmaHyperExpert(nn.Module):
         return self._dense(self._branch_input(x)).to(x.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        return x + self.change(x)
+
+    def change(self, x: Tensor) -> Tensor:
+        """What the expert adds to x."""
         u = self._branch_input(x).reshape(-1, self.d)
         z = gelu_tanh(self.enc(u))
         down = self.g_u(z).unflatten(1, (self.r, self.d))
         up = self.g_v(z).unflatten(1, (self.d, self.r))
         generated: Tensor = up @ gelu_tanh(down @ u[:, :, None])
-        return (x + (self._dense(u) + generated[:, :, 0]).view(x.shape)).to(x.dtype)
+        return (self._dense(u) + generated[:, :, 0]).view(x.shape).to(x.dtype)
 
     def _dense(self, u: Tensor) -> Tensor:
         out: Tensor = self.b_proj(gelu_tanh(self.b_fc(u)))
@@ -69,6 +73,10 @@ class GemmaHyperExpert(nn.Module):
 def load_expert(path: str | Path) -> GemmaHyperExpert:
     """The expert in a safetensors file, in the file's dtype, sized by its tensors' shapes."""
     try:
+        with safe_open(path, "pt") as file:
+            version = int((file.metadata() or {}).get("format_version", FORMAT_VERSION))
+        if version > FORMAT_VERSION:
+            raise ValueError(f"its format_version is {version}, newer than {FORMAT_VERSION}")
         state = load_file(path)
         c, d = state["enc.weight"].shape
         r, b = len(state["g_u.weight"]) // d, len(state["b_fc.weight"])

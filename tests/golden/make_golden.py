@@ -56,7 +56,9 @@ def train(module: nn.Module, loss_of: Callable[[], Tensor]) -> dict[str, Tensor]
 
 
 def write(path: Path, tensors: dict[str, Tensor]) -> None:
-    save_file({name: t.detach().contiguous() for name, t in tensors.items()}, path, {"format": "pt"})
+    save_file(
+        {name: t.detach().contiguous() for name, t in tensors.items()}, path, {"format": "pt"}
+    )
 
 
 def write_expert(folder: Path, stem: str, *, normalize: bool) -> None:
