@@ -30,10 +30,13 @@ def splice(model: PreTrainedModel, experts_dir: str | Path) -> PreTrainedModel:
     """Puts each experts_dir/layer_N/expert.safetensors in place of layer N's block.
 
     The model is changed in place and returned, and the old blocks are freed. If any expert does
-    not fit, this raises ValueError and changes nothing.
+    not fit, this raises ValueError and changes nothing. It turns off `output_router_logits`,
+    because transformers' balance loss fails once no router is left.
     """
     for layer, path in find_experts(model.config, experts_dir).items():
         replace_block(model, layer, load_change(model, layer, path))
+    if getattr(model.config, "output_router_logits", False):
+        model.config.output_router_logits = False
     return model
 
 

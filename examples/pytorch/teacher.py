@@ -31,6 +31,7 @@ def load_model(name: str, device: str) -> PreTrainedModel:
     if not torch.get_device_module(target).is_available():
         raise ValueError(f"PyTorch cannot use the device '{device}' on this machine")
     model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+    model.config.output_router_logits = False  # Their loss is for training, and needs every router.
     module: torch.nn.Module = model
     module.to(target).eval()
     return model

@@ -1,0 +1,34 @@
+"""Tiny random models of every family, and a text to run them on. Nothing is downloaded."""
+
+import random
+
+import pytest
+import torch
+from tiny import CONFIGS, save_teacher, tiny_model
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=CONFIGS)
+def model(request):
+    return tiny_model(request.param)
+
+
+@pytest.fixture
+def ids():
+    return torch.randint(3, 40, (2, 9), generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture
+def text(tmp_path):
+    """1,000 characters, a token each. Only the last tenth has digits."""
+    pick = random.Random(0).choices
+    path = tmp_path / "a text.txt"
+    path.write_text("".join(pick("abcdefghijklmnopqrstuvwxyz \n", k=900) + pick("0123", k=100)))
+    return path
+
+
+@pytest.fixture
+def teacher_flags(tmp_path, text):
+    """--model and --text for a saved GPT-2."""
+    return ["--model", save_teacher(tiny_model("gpt2"), tmp_path / "gpt2"), "--text", str(text)]

@@ -1,0 +1,75 @@
+"""An expert trained in C++ gives the same output in PyTorch."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import capture
+import check_expert
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from splice import splice
+from tiny import LAYERS, ROOT, WIDTH, read_cache, save_teacher, write_expert
+
+DISTILL = Path(os.environ.get("HYPEREXPERT_EXAMPLES", ROOT / "build/release/examples"), "distill")
+
+
+@pytest.mark.skipif(not DISTILL.exists(), reason=f"{DISTILL} is not built")
+@pytest.mark.parametrize("options", [[], ["--normalize"]], ids=["plain", "normalize"])
+def test_pytorch_finds_the_errors_that_distill_reports(model, text, tmp_path, options):
+    cache, out = tmp_path / "cache", tmp_path / "experts"
+    teacher = save_teacher(model, tmp_path / "teacher")
+    capture.main(["--model", teacher, "--text", str(text), "--out", str(cache)])
+    sizes = ["--c", "8", "--r", "2", "--b", "8", "--steps", "20"]
+    subprocess.run([DISTILL, "--cache", cache, "--out", out, *sizes, *options], check=True)
+
+    for layer in (f"layer_{index}" for index in range(LAYERS)):
+        result = check_expert.read_result(out / layer)
+        expert_file = out / layer / "expert.safetensors"
+        figures = check_expert.measure(cache / layer, expert_file, result["held_out_rows"])
+        assert figures == pytest.approx({name: result["expert"][name] for name in figures}, 1e-4)
+        assert figures["pooled"] != pytest.approx(1, 1e-3), "the expert is still the identity"
+
+    splice(model, out)
+    capture.capture(model, [torch.arange(2, 22)[None]], [0], tmp_path / "spliced")
+    x, y, _ = read_cache(tmp_path / "spliced/layer_0")
+    torch.testing.assert_close(y, check_expert.load_expert(out / "layer_0/expert.safetensors")(x))
+
+
+@pytest.mark.parametrize("layout", ["layers", "one cache", "npy"])
+def test_check_expert_accepts_right_figures_and_refuses_wrong_ones(tmp_path, layout):
+    torch.manual_seed(0)
+    cache, out = tmp_path / "cache/layer_0", tmp_path / "out/layer_0"
+    expert = write_expert(out.parent, 0)
+    x, y = torch.randn(2, 30, WIDTH)
+    cache.mkdir(parents=True)
+    if layout == "npy":
+        np.save(cache / "x.npy", x.numpy())
+        np.save(cache / "y.npy", y.numpy())
+    else:
+        for name, rows in {"a": slice(0, 10), "b": slice(10, 30)}.items():
+            shard = {"x": x[rows].view(2, -1, WIDTH), "y": y[rows]}
+            save_file({k: t.clone() for k, t in shard.items()}, cache / f"{name}.safetensors")
+
+    held_out = [8, 9, 10, 11, 28, 29]
+    error, target, change = (
+        difference[held_out].square().sum(1).detach() for difference in (expert(x) - y, y, y - x)
+    )
+    figures = {
+        "rel_mse": float(error.sum() / target.sum()),
+        "pooled": float(error.sum() / change.sum()),
+        "median": float((error / change).sort().values[2:4].mean()),
+    }
+    result = {"event": "result", "held_out_rows": [[8, 12], [28, 30]], "expert": figures}
+    folders = (cache.parent, out.parent) if layout == "layers" else (cache, out)
+    flags = ["--cache", str(folders[0]), "--out", str(folders[1])]
+
+    (out / "metrics.jsonl").write_text(json.dumps(result) + "\n")
+    check_expert.main(flags)
+    figures["median"] *= 1.01
+    (out / "metrics.jsonl").write_text(json.dumps(result) + "\n")
+    with pytest.raises(ValueError, match=r"differs by more than 0\.001: median of"):
+        check_expert.main(flags)

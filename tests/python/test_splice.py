@@ -1,0 +1,115 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers as hf
+from capture import capture
+from families import decoder_layers
+from splice import block_replaced, load_change, replace_block, splice
+from tiny import COMMON, LAYERS, OwnBlock, read_cache, tiny_model, write_expert
+from torch.testing import assert_close
+
+
+def test_the_teachers_own_blocks_leave_logits_unchanged(model, ids):
+    expected = model(ids).logits
+    for index, layer in enumerate(decoder_layers(model)):
+        replace_block(model, index, OwnBlock(layer))
+    assert torch.equal(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_spliced_block_is_its_expert_and_the_others_stay(model, ids, tmp_path, normalize):
+    teacher_block = OwnBlock(decoder_layers(model)[2])
+    expert = write_expert(tmp_path / "experts", 1, normalize=normalize)
+    capture(splice(model, tmp_path / "experts"), [ids], [1, 2], tmp_path)
+    x, y, _ = read_cache(tmp_path / "layer_1")
+    assert_close(y, expert(x))
+    x, y, _ = read_cache(tmp_path / "layer_2")
+    assert_close(y, x + teacher_block(x[None])[0])
+
+
+def test_a_spliced_model_generates_with_and_without_a_cache(model, ids, tmp_path):
+    for layer in range(LAYERS):
+        write_expert(tmp_path, layer)
+    splice(model, str(tmp_path))
+    cached, recomputed = (
+        model.generate(ids, max_new_tokens=6, do_sample=False, use_cache=use_cache)
+        for use_cache in (True, False)
+    )
+    assert cached.shape == (2, 15)
+    assert torch.equal(cached, recomputed)
+
+
+def test_old_blocks_are_freed(model, tmp_path):
+    layer = decoder_layers(model)[0]
+    kept = ("attn.", "ln_1.", "self_attn.", "input_layernorm.", "per_layer", "post_per_layer")
+    if hasattr(layer, "pre_feedforward_layernorm"):
+        kept += ("post_attention_layernorm.",)
+    old = {name: weakref.ref(parameter) for name, parameter in layer.named_parameters()}
+    write_expert(tmp_path, 0)
+    splice(model, tmp_path)
+    gc.collect()
+    alive = {name for name, reference in old.items() if reference() is not None}
+    assert alive == {name for name in old if name.startswith(kept)}
+
+
+def test_a_block_replaced_for_a_while_comes_back(model, ids, tmp_path):
+    expected = model(ids).logits
+    write_expert(tmp_path, 0)
+    with block_replaced(model, 0, load_change(model, 0, tmp_path / "layer_0/expert.safetensors")):
+        assert not torch.allclose(model(ids).logits, expected)
+    assert torch.equal(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_stays_close(ids, tmp_path, dtype):
+    write_expert(tmp_path, 1, normalize=True)
+    expected = splice(tiny_model("llama"), tmp_path)(ids).logits
+    logits = splice(tiny_model("llama").to(dtype), tmp_path)(ids).logits
+    assert logits.dtype == dtype
+    assert (logits - expected).norm() < 0.025 * expected.norm()
+
+
+def test_a_model_that_asked_for_router_logits_runs_without_routers(ids, tmp_path):
+    model = tiny_model("mixtral")
+    model.config.output_router_logits = True
+    for layer in range(LAYERS):
+        write_expert(tmp_path, layer)
+    assert splice(model, tmp_path)(ids, labels=ids).loss.isfinite()
+
+
+def truncated(folder):
+    write_expert(folder, 1)
+    path = folder / "layer_1/expert.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: write_expert(folder, 1, d=12), "d = 12, but the model's width is 16"),
+        (lambda folder: write_expert(folder, 3), "no layer 3: its layers are 0 to 2"),
+        (lambda folder: (folder / "layer_2").mkdir(), "expert.safetensors is missing"),
+        (truncated, "cannot read an expert from .*layer_1"),
+    ],
+)
+def test_experts_that_do_not_fit_change_nothing(ids, tmp_path, spoil, message):
+    model = tiny_model("gpt2")
+    expected = model(ids).logits
+    write_expert(tmp_path, 0)
+    spoil(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        splice(model, tmp_path)
+    assert torch.equal(model(ids).logits, expected)
+
+
+def test_a_folder_without_experts_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="found no layer_N"):
+        splice(tiny_model("gpt2"), tmp_path)
+
+
+def test_an_unknown_family_is_told_what_to_add(tmp_path):
+    model = hf.AutoModelForCausalLM.from_config(hf.GPTNeoXConfig(**COMMON, intermediate_size=8))
+    with pytest.raises(ValueError, match=r'Add "gpt_neox": Family\(.*families\.py'):
+        splice(model, tmp_path)

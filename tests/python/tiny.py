@@ -1,0 +1,127 @@
+"""Builders that the tests share, with each family's block written out without families.py."""
+
+import copy
+from pathlib import Path
+
+import torch
+import transformers as hf
+from hyper_expert import GemmaHyperExpert, save_expert
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, processors
+
+ROOT = Path(__file__).resolve().parents[2]
+WIDTH, LAYERS, CONTEXT = 16, 3, 32
+VOCABULARY = ["<pad>", "<eos>", "<bos>", "<unk>", *"abcdefghijklmnopqrstuvwxyz \n01234567"]
+
+COMMON = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": WIDTH,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "eos_token_id": None,
+    "bos_token_id": 2,
+}
+LLAMA = COMMON | {"num_key_value_heads": 1, "intermediate_size": 24}
+QWEN = LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+
+
+def gemma(per_layer_input=0, moe=True):
+    return hf.Gemma4TextConfig(
+        **LLAMA,
+        head_dim=8,
+        global_head_dim=8,
+        hidden_size_per_layer_input=per_layer_input,
+        vocab_size_per_layer_input=len(VOCABULARY),
+        enable_moe_block=moe,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=8,
+    )
+
+
+CONFIGS = {
+    "gemma4": gemma,
+    "gemma4-dense": lambda: gemma(moe=False),
+    "gemma4-per-layer-input": lambda: gemma(per_layer_input=4),
+    "gemma4-multimodal": lambda: hf.Gemma4Config(text_config=gemma()),
+    "gpt2": lambda: hf.GPT2Config(**COMMON),
+    "llama": lambda: hf.LlamaConfig(**LLAMA),
+    "mixtral": lambda: hf.MixtralConfig(**LLAMA, num_local_experts=4, num_experts_per_tok=2),
+    "qwen2-moe": lambda: hf.Qwen2MoeConfig(**QWEN, shared_expert_intermediate_size=12),
+    "qwen3-moe": lambda: hf.Qwen3MoeConfig(**QWEN, head_dim=8, mlp_only_layers=[1]),
+}
+
+
+def tiny_model(name):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+    for key, tensor in model.state_dict().items():
+        if key.endswith("layer_scalar"):
+            tensor.uniform_(0.2, 0.5)
+        elif tensor.dim() == 1:  # Or norms would all be alike.
+            tensor.add_(0.2 * torch.randn_like(tensor))
+    return model
+
+
+def save_teacher(model, folder):
+    """Saves the model with a tokenizer of one token a character, which adds BOS but for GPT-2."""
+    vocabulary = {token: index for index, token in enumerate(VOCABULARY)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    if model.config.model_type != "gpt2":
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<bos> $A", special_tokens=[("<bos>", 2)]
+        )
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<bos>").save_pretrained(
+        folder
+    )
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def encode(text):
+    return torch.tensor([VOCABULARY.index(character) for character in text])
+
+
+def block_norm(layer):
+    """The module whose input is X."""
+    names = ("pre_feedforward_layernorm", "ln_2", "post_attention_layernorm")
+    return next(getattr(layer, name) for name in names if hasattr(layer, name))
+
+
+class OwnBlock(torch.nn.Module):
+    """Y - X by a copy of the teacher's layer."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = copy.deepcopy(layer)
+
+    def forward(self, x):
+        layer = self.layer
+        change = layer.mlp(block_norm(layer)(x))
+        if getattr(layer, "enable_moe_block", False):
+            rows = x.flatten(0, 1)
+            _, weights, chosen = layer.router(rows)
+            routed = layer.experts(layer.pre_feedforward_layernorm_2(rows), chosen, weights)
+            routed = layer.post_feedforward_layernorm_2(routed.view_as(x))
+            change = layer.post_feedforward_layernorm_1(change) + routed
+        return getattr(layer, "post_feedforward_layernorm", torch.nn.Identity())(change)
+
+
+def write_expert(experts_dir, layer, d=WIDTH, normalize=False):
+    """Saves and returns an expert whose weights are all random."""
+    expert = GemmaHyperExpert(d, 7, 3, 5, normalize=normalize)
+    for tensor in expert.state_dict().values():
+        tensor.normal_(std=0.1)
+    (experts_dir / f"layer_{layer}").mkdir(parents=True, exist_ok=True)
+    save_expert(experts_dir / f"layer_{layer}" / "expert.safetensors", expert)
+    return expert
+
+
+def read_cache(folder):
+    """x and y over all shards, and each shard's offsets."""
+    shards = [load_file(path) for path in sorted(folder.iterdir())]
+    x, y = (torch.cat([shard[name] for shard in shards]) for name in "xy")
+    return x, y, [shard["offsets"].tolist() for shard in shards]
