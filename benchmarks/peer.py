@@ -81,9 +81,9 @@ def expert_token(flags: Namespace) -> Iteration:
     x = torch.randn(1, flags.d, device=flags.device, dtype=weight_dtype(flags))
     forward = torch.compile(expert.forward) if flags.compile else expert.forward
 
-    def token() -> Tensor:
+    def token() -> None:
         with torch.inference_mode(), autocast(flags):
-            return forward(x)
+            forward(x)
 
     return token
 

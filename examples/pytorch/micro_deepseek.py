@@ -114,21 +114,20 @@ class MoEFeedForward(nn.Module):
         """The output, shaped as x, and the gate's logits."""
         tokens = x.flatten(0, -2)
         weights, chosen, logits = self.router(tokens)
-        if len(tokens) == 1:  # Decoding: nothing to sort.
-            out = weights @ torch.cat([self.experts[e](tokens) for e in chosen.tolist()[0]])
-        else:
-            out = self._sorted_by_expert(tokens, weights.flatten(), chosen.flatten())
+        out = self._mix_experts(tokens, weights, chosen.flatten())
         return functional.dropout(out.view_as(x), self.config.dropout, self.training), logits
 
     # The loads change with every batch, and torch.compile would compile again for each.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _sorted_by_expert(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    def _mix_experts(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        if len(tokens) == 1:  # Decoding: nothing to sort.
+            return weights @ torch.cat([self.experts[e](tokens) for e in chosen.tolist()])
         order = chosen.argsort(stable=True)
         rows = order // self.config.top_k
         loads = chosen.bincount(minlength=self.config.num_experts).tolist()
         groups = zip(self.experts, torch.split(tokens.index_select(0, rows), loads), strict=True)
         outputs = torch.cat([expert(group) for expert, group in groups if len(group)])
-        weighted = outputs * weights[order, None]
+        weighted = outputs * weights.flatten()[order, None]
         return weighted.new_zeros(tokens.shape).index_add_(0, rows, weighted)
 
 

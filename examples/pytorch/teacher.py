@@ -20,6 +20,8 @@ DEFAULT_CONTEXT = 512
 
 def load_config(name: str) -> PreTrainedConfig:
     """The text model's config. It refuses an unknown family before any weight is fetched."""
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise ValueError(f"there is no model folder {name}")
     config: PreTrainedConfig = AutoConfig.from_pretrained(name).get_text_config()
     family_of(config)
     return config

@@ -91,7 +91,7 @@ def margin(logits: Tensor, k: int) -> Tensor:
 @torch.no_grad()
 def routing_margins(model: MicroDeepSeek, ids: Tensor) -> Tensor:
     """Each sequence's narrowest top-k margin, over its tokens and the layers."""
-    gate_logits = torch.stack(model.hidden_states(ids)[1]).unflatten(1, ids.shape)
+    gate_logits = torch.stack(model.hidden_states(ids)[1]).view(MODEL.n_layer, *ids.shape, -1)
     return margin(gate_logits, MODEL.top_k).amin((0, 2))
 
 

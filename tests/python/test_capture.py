@@ -88,6 +88,7 @@ def test_a_token_limit_holds_however_long_the_tokens_are():
     [
         (["--layers", "3"], b"some text", "no layer 3: its layers are 0 to 2"),
         (["--context", "33"], b"some text", "--context is 33, .* the model's 32"),
+        (["--model", "./absent"], b"some text", "there is no model folder ./absent"),
         ([], b"", "too little text: 0 tokens"),
         ([], "some text".encode("utf-16"), "is not UTF-8"),
     ],
