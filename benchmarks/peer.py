@@ -70,8 +70,9 @@ def expert_step(flags: Namespace) -> Iteration:
     x, y = torch.randn(shape, device=flags.device, dtype=weight_dtype(flags))
 
     def rel_mse() -> Tensor:
-        error: Tensor = expert(x) - y
-        return error.float().square().sum() / y.float().square().sum()
+        error = expert.forward(x) - y
+        loss: Tensor = error.float().square().sum() / y.float().square().sum()
+        return loss
 
     return training_step(flags, expert, rel_mse)
 
