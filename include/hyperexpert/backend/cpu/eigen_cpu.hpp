@@ -1,0 +1,87 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cstddef>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "hyperexpert/core/backend.hpp"
+
+namespace hyperexpert {
+
+/// The CPU back end: our own kernels on x86-64 with AVX2 or AVX-512, and Eigen elsewhere.
+struct EigenCpu {
+  static constexpr bool is_host = true;
+  static constexpr Index chunk = 8192;
+
+  static std::size_t total_memory() {
+    return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) *
+           static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  }
+
+  /// Large blocks ask for huge pages: a product walks thousands of rows at once, more 4 KiB pages
+  /// than the TLB holds.
+  static void* allocate(std::size_t bytes) {
+    constexpr std::size_t huge_page = std::size_t{2} << 20;
+    const bool huge = bytes >= huge_page;
+    void* data = nullptr;
+    require(posix_memalign(&data, huge ? huge_page : 64, bytes > 0 ? bytes : 1) == 0,
+            "out of memory: could not allocate ", bytes, " bytes");
+#ifdef MADV_HUGEPAGE
+    if (huge) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+    return data;
+  }
+
+  static void release(void* data) noexcept { std::free(data); }
+
+  static void zero(void* to, std::size_t bytes) {
+    if (bytes > 0) std::memset(to, 0, bytes);
+  }
+
+  static void copy(void* to, const void* from, std::size_t bytes) {
+    if (bytes > 0) std::memmove(to, from, bytes);
+  }
+
+  static void upload(void* to, const void* from, std::size_t bytes) { copy(to, from, bytes); }
+  static void download(void* to, const void* from, std::size_t bytes) { copy(to, from, bytes); }
+  static void synchronize() {}
+
+  static Fault* fault() {
+    thread_local Fault pending;
+    return &pending;
+  }
+
+  static void check_fault() {
+    const Fault raised = std::exchange(*fault(), {});
+    if (raised.describe != nullptr) throw Error(raised.describe(raised));
+  }
+};
+
+namespace detail::cpu {
+
+/// The calling thread's scratch for one purpose, named by the tag. It only grows.
+template <class Tag, class T>
+T* thread_scratch(Index count) {
+  struct Buffer {
+    void* data = nullptr;
+    Index count = 0;
+    ~Buffer() { EigenCpu::release(data); }
+  };
+  thread_local Buffer buffer;
+  if (buffer.count < count) {
+    void* larger = EigenCpu::allocate(static_cast<std::size_t>(count) * sizeof(T));
+    EigenCpu::release(std::exchange(buffer.data, larger));
+    buffer.count = count;
+  }
+  return static_cast<T*>(buffer.data);
+}
+
+}  // namespace detail::cpu
+}  // namespace hyperexpert

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+
+#include "hyperexpert/backend/cpu/vectors.hpp"
+#include "hyperexpert/core/error.hpp"
+
+namespace hyperexpert {
+
+/// The CPU kernels' instruction sets. Each includes the ones before it.
+enum class CpuIsa : std::uint8_t { portable, avx2, avx512, avx512_bf16 };
+
+namespace detail::cpu {
+
+inline constexpr std::array<std::string_view, 4> isa_names{"portable", "avx2", "avx512",
+                                                           "avx512_bf16"};
+
+inline CpuIsa supported_isa() {
+#ifdef HX_X86
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return CpuIsa::portable;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return CpuIsa::avx2;
+  }
+  return __builtin_cpu_supports("avx512bf16") ? CpuIsa::avx512_bf16 : CpuIsa::avx512;
+#else
+  return CpuIsa::portable;
+#endif
+}
+
+inline CpuIsa initial_isa() {
+  const char* limit = std::getenv("HYPEREXPERT_MAX_ISA");
+  if (limit == nullptr || *limit == '\0') return supported_isa();
+  const auto* found = std::find(isa_names.begin(), isa_names.end(), limit);
+  require(found != isa_names.end(), "HYPEREXPERT_MAX_ISA is '", limit,
+          "', but must be portable, avx2, avx512 or avx512_bf16");
+  return std::min(supported_isa(), static_cast<CpuIsa>(found - isa_names.begin()));
+}
+
+inline std::atomic<CpuIsa>& active_isa() {
+  static std::atomic<CpuIsa> isa{initial_isa()};
+  return isa;
+}
+
+}  // namespace detail::cpu
+
+/// The instruction set in use: the best that this CPU has, up to $HYPEREXPERT_MAX_ISA.
+inline CpuIsa cpu_isa() { return detail::cpu::active_isa().load(std::memory_order_relaxed); }
+
+/// From now on, uses the best instruction set that this CPU has, up to `limit`.
+inline void limit_cpu_isa(CpuIsa limit) {
+  detail::cpu::active_isa() = std::min(detail::cpu::supported_isa(), limit);
+}
+
+inline std::string_view to_string(CpuIsa isa) {
+  return detail::cpu::isa_names[static_cast<std::size_t>(isa)];
+}
+
+namespace detail::cpu {
+
+/// Runs the body with its loops vectorised for the instruction set in use.
+template <class Body>
+void vectorised(const Body& body) {
+#ifdef HX_X86
+  if (cpu_isa() >= CpuIsa::avx512) return Avx512::run(body);
+  if (cpu_isa() == CpuIsa::avx2) return Avx2::run(body);
+#endif
+  Plain<float>::run(body);
+}
+
+}  // namespace detail::cpu
+}  // namespace hyperexpert

@@ -1,0 +1,91 @@
+#pragma once
+
+// Chooses a product's kernel, and shares products among the threads.
+
+#include <algorithm>
+
+#include "hyperexpert/backend/cpu/product_packed.hpp"
+#include "hyperexpert/backend/cpu/product_portable.hpp"
+#include "hyperexpert/backend/cpu/product_streaming.hpp"
+#include "hyperexpert/backend/cpu/threads.hpp"
+
+namespace hyperexpert {
+namespace detail::cpu {
+
+/// A product on the calling thread.
+template <class T, class Out>
+void serial_product(const Product<T, Out>& p) {
+  if (p.m <= 0 || p.n <= 0) return;
+  const bool few_rows = p.m <= streaming_rows && !p.a.transposed;
+#ifdef HX_X86
+  if constexpr (!std::same_as<T, double>) {
+    const CpuIsa isa = cpu_isa();
+    if (isa != CpuIsa::portable && p.k > 0) {
+      if (few_rows) return streaming_product<Avx2>(p);
+      if constexpr (std::same_as<T, bfloat16>) {
+        if (isa == CpuIsa::avx512_bf16) return PackedProduct<Avx512Bf16, T, Out>::run(p);
+      }
+      if (isa == CpuIsa::avx2) return PackedProduct<Avx2, T, Out>::run(p);
+      return PackedProduct<Avx512, T, Out>::run(p);
+    }
+  }
+#endif
+  if (few_rows) return streaming_product<Plain<Wide<T>>>(p);
+  portable_product(p);
+}
+
+/// Runs one of `pieces` blocks of c. The blocks are as square as possible, because each packs its
+/// own rows of a and columns of b. No sum is split, so no thread waits for another.
+template <class T, class Out>
+void run_piece(const Product<T, Out>& p, Index piece, Index pieces) {
+  Index down = 1;
+  for (Index count = 2; count <= pieces; ++count) {
+    if (pieces % count == 0 &&
+        p.m / count + p.n * count / pieces < p.m / down + p.n * down / pieces) {
+      down = count;
+    }
+  }
+  const Index rows = round_up(ceil_div(p.m, down), tile_rows);
+  const Index columns = round_up(ceil_div(p.n, pieces / down), 32);
+  const Index row = piece % down * rows;
+  const Index column = piece / down * columns;
+  if (row < p.m && column < p.n) serial_product(block_of(p, row, rows, column, columns));
+}
+
+}  // namespace detail::cpu
+
+/// One parallel region for the whole list. A product far below a thread's share stays whole,
+/// and goes to the thread in whose share its middle falls; a larger one is cut for all threads.
+template <class T, class Out>
+struct Kernel<Products<T, Out>, EigenCpu> {
+  static void run(const Products<T, Out>& products) {
+    constexpr Index least_work = Index{1} << 18;
+    Index total = 0;
+    for (const auto& p : products.list) total += work(p);
+    const Index threads = detail::cpu::threads_for(total, least_work);
+    const auto stays_whole = [&](const auto& p) { return 8 * threads * work(p) <= total; };
+    Index whole_total = 1;
+    for (const auto& p : products.list) whole_total += stays_whole(p) ? work(p) : 0;
+
+    detail::cpu::parallel_for(threads, [&](Index thread) {
+      Index before = 0;
+      for (const auto& p : products.list) {
+        if (!stays_whole(p)) {
+          detail::cpu::run_piece(p, thread, threads);
+          continue;
+        }
+        if ((before + work(p) / 2) * threads / whole_total == thread)
+          detail::cpu::serial_product(p);
+        before += work(p);
+      }
+    });
+  }
+
+ private:
+  /// In multiply-adds. Reading b costs about as much as 16 more rows.
+  static Index work(const Product<T, Out>& p) {
+    return p.m == 0 ? 0 : (p.m + 16) * p.n * (p.k + 1);
+  }
+};
+
+}  // namespace hyperexpert

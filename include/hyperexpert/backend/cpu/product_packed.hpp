@@ -1,0 +1,184 @@
+#pragma once
+
+// The product for many rows, blocked for the caches as Goto and van de Geijn describe. A packed
+// block of b stays in L2 while strips of six rows of a pass over it, and a tile of c stays in
+// registers for a whole block of k. The large operand, the weights, is read from memory once.
+
+#include "hyperexpert/backend/cpu/eigen_cpu.hpp"
+#include "hyperexpert/backend/cpu/pack.hpp"
+#include "hyperexpert/backend/cpu/product_parts.hpp"
+
+namespace hyperexpert::detail::cpu {
+
+inline constexpr int tile_rows = 6;
+
+#ifdef HX_X86
+
+/// Six rows of a against a packed block of b: out = start + a · b, in whole tiles.
+struct Strip {
+  const float* a[tile_rows];
+  const float* b;
+  Index words;
+  Index columns;
+  const float* start;  // optional; it has out's stride
+  float* out;
+  Index stride;
+  const float* next_a;  // what the next strip reads, fetched meanwhile
+  Index a_stride;
+};
+
+/// The micro-kernel: `Vectors` vectors of each of the strip's rows, from `column` on.
+template <class Isa, int Vectors>
+HX_INLINE void multiply_tile(const Strip& strip, Index column) {
+  constexpr Index panel_width = Isa::tile_vectors * Isa::lanes;
+  typename Isa::Vector sums[tile_rows][Vectors];
+  HX_UNROLL
+  for (int row = 0; row < tile_rows; ++row) {
+    HX_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      Isa::broadcast(sums[row][v], 0);
+      __builtin_prefetch(strip.out + row * strip.stride + column + v * Isa::lanes, 1);
+    }
+  }
+
+  const float* b = strip.b + column * strip.words;
+  const auto step = [&](Index k) __attribute__((always_inline)) {
+    typename Isa::Vector b_row[Vectors];
+    HX_UNROLL
+    for (int v = 0; v < Vectors; ++v) Isa::load(b_row[v], b + k * panel_width + v * Isa::lanes);
+    HX_UNROLL
+    for (int row = 0; row < tile_rows; ++row) {
+      typename Isa::Vector a;
+      Isa::broadcast(a, strip.a[row][k]);
+      HX_UNROLL
+      for (int v = 0; v < Vectors; ++v) Isa::multiply_add(sums[row][v], a, b_row[v]);
+    }
+  };
+  for (Index k = 0; k < strip.words; ++k) step(k);
+
+  const float* start = strip.start;
+  float* out = strip.out;
+  const Index stride = strip.stride;
+  HX_UNROLL
+  for (int row = 0; row < tile_rows; ++row) {
+    HX_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Index at = row * stride + column + v * Isa::lanes;
+      if (start != nullptr) {
+        typename Isa::Vector before;
+        Isa::load(before, start + at);
+        Isa::add(sums[row][v], before);
+      }
+      Isa::store(out + at, sums[row][v]);
+    }
+  }
+}
+
+/// Writes the columns rounded up to half a tile.
+template <class Isa>
+void multiply_strip(const Strip& strip) {
+  constexpr Index width = Isa::tile_vectors * Isa::lanes;
+  Isa::run([&] {
+    Index column = 0;
+    for (; column + width / 2 < strip.columns; column += width) {
+      multiply_tile<Isa, Isa::tile_vectors>(strip, column);
+    }
+    if (column < strip.columns) multiply_tile<Isa, Isa::tile_vectors / 2>(strip, column);
+  });
+}
+
+/// One thread's packed product. Its scratch has a fixed size, whatever the matrices' are.
+template <class Isa, class T, class Out>
+class PackedProduct {
+ public:
+  static void run(const Product<T, Out>& whole) {
+    const Index rows = even_blocks(whole.m, max_rows, tile_rows);
+    const Index columns = even_blocks(whole.n, max_columns, Isa::block_columns);
+    for (Index row = 0; row < whole.m; row += rows) {
+      for (Index column = 0; column < whole.n; column += columns) {
+        PackedProduct(block_of(whole, row, rows, column, columns)).multiply();
+      }
+    }
+  }
+
+ private:
+  static constexpr Index per_word = Isa::pairs ? 2 : 1;
+  static constexpr Index panel_width = Isa::tile_vectors * Isa::lanes;
+  static constexpr Index max_words = 512;
+  static constexpr Index max_rows = 1032;
+  static constexpr Index max_columns = 1536;
+  // A cache line more than needed, so that the rows do not all fall into one set of the cache.
+  static constexpr Index padding = 16;
+  static constexpr Index b_size = max_words * 256;
+  static constexpr Index a_size = max_rows * (max_words + padding);
+  static constexpr Index sums_size = max_rows * (max_columns + padding);
+
+  explicit PackedProduct(const Product<T, Out>& p)
+      : p_(p),
+        b_(thread_scratch<Strip, float>(b_size + a_size + sums_size)),
+        a_(b_ + b_size),
+        sums_(a_ + a_size) {}
+
+  void multiply() {
+    const Index depth = even_blocks(p_.k, max_words * per_word, 8 * per_word);
+    for (Index k = 0; k < p_.k; k += depth) {
+      const Index count = smaller(depth, p_.k - k);
+      const Factor<float> a = prepare_a(k, count);
+      for (Index column = 0; column < p_.n; column += Isa::block_columns) {
+        pack_b(k, count, column);
+        multiply_block(a, ceil_div(count, per_word), column, k == 0, k + count == p_.k);
+      }
+    }
+  }
+
+  /// Rows of words along k. Floats that lie so already are copied only if read many times.
+  Factor<float> prepare_a(Index k, Index count) const {
+    const Factor<T> a = from(p_.a, 0, k);
+    if constexpr (std::same_as<T, float>) {
+      if (!a.transposed && p_.n <= 4 * Isa::block_columns) return a;
+    }
+    const Index stride = round_up(ceil_div(count, per_word), 2 * padding) + padding;
+    pack<Isa::pairs, true>(a.data, a.stride, !a.transposed, p_.m, count, {a_, stride, 0, 32});
+    return {a_, stride};
+  }
+
+  /// The last panel is not padded: what lies there only reaches sums that are thrown away.
+  void pack_b(Index k, Index count, Index column) const {
+    const Factor<T> b = from(p_.b, k, column);
+    const Panels panels{b_, panel_width, panel_width * ceil_div(count, per_word),
+                        __builtin_ctzll(panel_width)};
+    pack<Isa::pairs, false>(b.data, b.stride, b.transposed,
+                            smaller(Isa::block_columns, p_.n - column), count, panels);
+  }
+
+  /// Whole tiles of a float result are summed in c itself, and all others in scratch.
+  void multiply_block(const Factor<float>& a, Index words, Index column, bool first, bool last) {
+    const Index sums_stride = round_up(p_.n, panel_width) + padding;
+    for (Index row = 0; row < p_.m; row += tile_rows) {
+      const Product<T, Out> part = block_of(p_, row, tile_rows, column, Isa::block_columns);
+      float* sums = first && last ? sums_ : sums_ + row * sums_stride + column;
+      Strip strip{{}, b_, words, part.n, first ? nullptr : sums, sums, sums_stride, nullptr, 0};
+      for (Index i = 0; i < tile_rows; ++i) {
+        strip.a[i] = a.data + (row + smaller(i, part.m - 1)) * a.stride;
+      }
+      if constexpr (std::same_as<Out, float>) {
+        if (part.m == tile_rows && part.n % (panel_width / 2) == 0 && part.bias == nullptr) {
+          strip.start = first ? part.addend : part.c;
+          strip.out = part.c;
+          strip.stride = part.c_stride;
+        }
+      }
+      multiply_strip<Isa>(strip);
+      if (last && strip.out == sums) finish(part, sums, sums_stride);
+    }
+  }
+
+  Product<T, Out> p_;
+  float* b_;
+  float* a_;
+  float* sums_;
+};
+
+#endif
+
+}  // namespace hyperexpert::detail::cpu

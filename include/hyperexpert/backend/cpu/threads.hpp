@@ -1,0 +1,69 @@
+#pragma once
+
+#include <exception>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "hyperexpert/core/error.hpp"
+#include "hyperexpert/core/scalar.hpp"
+
+namespace hyperexpert {
+
+/// The threads that the calling thread's ops use: OpenMP's count, or 1 without it.
+inline int cpu_threads() {
+#ifdef _OPENMP
+  return omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
+#else
+  return 1;
+#endif
+}
+
+/// Like OMP_NUM_THREADS, for the calling thread. Without OpenMP there is one thread regardless.
+inline void set_cpu_threads(int count) {
+  require(count > 0, "set_cpu_threads: the count must be at least 1, but is ", count);
+#ifdef _OPENMP
+  omp_set_num_threads(count);
+#endif
+}
+
+namespace detail::cpu {
+
+/// The library's one parallel loop. An exception must not leave an OpenMP region, so it is carried.
+inline void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
+#ifdef _OPENMP
+  if (count > 1 && cpu_threads() > 1) {
+    std::exception_ptr failure;
+#pragma omp parallel for schedule(static, 1)
+    for (Index i = 0; i < count; ++i) {
+      try {
+        task(context, i);
+      } catch (...) {
+#pragma omp critical(hyperexpert_failure)
+        failure = std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
+    return;
+  }
+#endif
+  for (Index i = 0; i < count; ++i) task(context, i);
+}
+
+/// task(i) for i < count, dealt to the threads in turn.
+template <class Task>
+void parallel_for(Index count, const Task& task) {
+  run_tasks(
+      count, [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); }, &task);
+}
+
+/// How many threads to give `work`, if waking one is worth it from `least` up.
+inline Index threads_for(Index work, Index least) {
+  if (work < 2 * least) return 1;
+  const Index threads = cpu_threads();
+  return work / least < threads ? work / least : threads;
+}
+
+}  // namespace detail::cpu
+}  // namespace hyperexpert

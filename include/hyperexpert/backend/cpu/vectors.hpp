@@ -1,0 +1,153 @@
+#pragma once
+
+// Instruction-set traits: the few vector operations that the product kernels are written in.
+//
+// `run` compiles a whole inlined kernel for its instruction set, so a plain -O2 build has them all.
+// Vectors pass by reference, because the kernel templates themselves carry no target, and the
+// calling convention for vectors depends on it.
+
+#include "hyperexpert/core/scalar.hpp"
+
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+#define HX_X86 1
+#include <immintrin.h>
+#define HX_AVX2 __attribute__((target("avx2,fma")))
+#define HX_AVX512 __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")))
+#define HX_AVX512_BF16 \
+  __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")))
+#endif
+
+// HX_INDEPENDENT: no iteration of the next loop reads what another writes.
+// HX_UNROLL: the next loop indexes registers, so it has to disappear.
+#if defined(__CUDACC__)
+#define HX_INDEPENDENT
+#define HX_UNROLL
+#elif defined(__clang__)
+#define HX_INDEPENDENT _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
+#define HX_UNROLL _Pragma("unroll")
+#else
+#define HX_INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#define HX_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace hyperexpert::detail::cpu {
+
+/// Vectors in plain C++, for any CPU and for double.
+template <class A, int Lanes = 4>
+struct Plain {
+  static constexpr int lanes = Lanes;
+
+  struct Vector {
+    A lane[Lanes];
+  };
+
+  template <class Body>
+  __attribute__((flatten)) static void run(const Body& body) {
+    body();
+  }
+
+  template <class T>
+  static void load(Vector& v, const T* from) {
+    for (int i = 0; i < Lanes; ++i) v.lane[i] = widen(from[i]);
+  }
+  static void store(A* to, const Vector& v) {
+    for (int i = 0; i < Lanes; ++i) to[i] = v.lane[i];
+  }
+  static void broadcast(Vector& v, A value) {
+    for (A& lane : v.lane) lane = value;
+  }
+  static void add(Vector& sum, const Vector& v) {
+    for (int i = 0; i < Lanes; ++i) sum.lane[i] += v.lane[i];
+  }
+  static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
+    for (int i = 0; i < Lanes; ++i) sum.lane[i] += a.lane[i] * b.lane[i];
+  }
+  static A total(const Vector& v) {
+    A sum = 0;
+    for (const A lane : v.lane) sum += lane;
+    return sum;
+  }
+};
+
+#ifdef HX_X86
+
+struct Avx2 {
+  static constexpr int lanes = 8;
+  static constexpr int tile_vectors = 2;     // of 16 registers: 6 × 2 sums, 2 of b, 1 of a
+  static constexpr int block_columns = 128;  // × 512 words: half of a 512 KiB L2 cache
+  static constexpr bool pairs = false;
+
+  struct Vector {
+    __m256 value;
+  };
+
+  template <class Body>
+  HX_AVX2 __attribute__((flatten)) static void run(const Body& body) {
+    body();
+  }
+
+  HX_AVX2 static void load(Vector& v, const float* from) { v.value = _mm256_loadu_ps(from); }
+  HX_AVX2 static void load(Vector& v, const bfloat16* from) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    v.value = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+  }
+  HX_AVX2 static void store(float* to, const Vector& v) { _mm256_storeu_ps(to, v.value); }
+  HX_AVX2 static void broadcast(Vector& v, float value) { v.value = _mm256_set1_ps(value); }
+  HX_AVX2 static void add(Vector& sum, const Vector& v) {
+    sum.value = _mm256_add_ps(sum.value, v.value);
+  }
+  HX_AVX2 static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
+    sum.value = _mm256_fmadd_ps(a.value, b.value, sum.value);
+  }
+  HX_AVX2 static float total(const Vector& v) {
+    __m128 sum = _mm_add_ps(_mm256_castps256_ps128(v.value), _mm256_extractf128_ps(v.value, 1));
+    sum = _mm_add_ps(sum, _mm_movehl_ps(sum, sum));
+    return _mm_cvtss_f32(_mm_add_ss(sum, _mm_movehdup_ps(sum)));
+  }
+};
+
+/// Serves the packed kernel alone: memory, not vector width, limits the streaming ones.
+struct Avx512 {
+  static constexpr int lanes = 16;
+  static constexpr int tile_vectors = 4;     // of 32 registers: 6 × 4 sums, 4 of b, 1 of a
+  static constexpr int block_columns = 256;  // × 512 words: half of a 1 MiB L2 cache
+  static constexpr bool pairs = false;
+
+  struct Vector {
+    __m512 value;
+  };
+
+  template <class Body>
+  HX_AVX512 __attribute__((flatten)) static void run(const Body& body) {
+    body();
+  }
+
+  HX_AVX512 static void load(Vector& v, const float* from) { v.value = _mm512_loadu_ps(from); }
+  HX_AVX512 static void store(float* to, const Vector& v) { _mm512_storeu_ps(to, v.value); }
+  HX_AVX512 static void broadcast(Vector& v, float value) { v.value = _mm512_set1_ps(value); }
+  HX_AVX512 static void add(Vector& sum, const Vector& v) {
+    sum.value = _mm512_add_ps(sum.value, v.value);
+  }
+  HX_AVX512 static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
+    sum.value = _mm512_fmadd_ps(a.value, b.value, sum.value);
+  }
+};
+
+/// Each 32-bit lane of a factor holds two bfloat16, neighbours along k; the sums stay float.
+struct Avx512Bf16 : Avx512 {
+  static constexpr bool pairs = true;
+
+  template <class Body>
+  HX_AVX512_BF16 __attribute__((flatten)) static void run(const Body& body) {
+    body();
+  }
+
+  HX_AVX512_BF16 static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
+    sum.value = _mm512_dpbf16_ps(sum.value, reinterpret_cast<__m512bh>(a.value),
+                                 reinterpret_cast<__m512bh>(b.value));
+  }
+};
+
+#endif
+
+}  // namespace hyperexpert::detail::cpu

@@ -1,0 +1,23 @@
+#pragma once
+
+// Macros, so that a program can test them with #if. CMakeLists.txt reads them too.
+// NOLINTBEGIN(modernize-macro-to-enum)
+#define HYPEREXPERT_VERSION_MAJOR 0
+#define HYPEREXPERT_VERSION_MINOR 1
+#define HYPEREXPERT_VERSION_PATCH 0
+// NOLINTEND(modernize-macro-to-enum)
+
+/// major · 10000 + minor · 100 + patch
+#define HYPEREXPERT_VERSION \
+  (HYPEREXPERT_VERSION_MAJOR * 10000 + HYPEREXPERT_VERSION_MINOR * 100 + HYPEREXPERT_VERSION_PATCH)
+
+/// A function takes on its caller's instruction set only where it is inlined.
+#define HX_INLINE inline __attribute__((always_inline))
+
+/// Marks a function that kernels call, on any back end. It cannot throw or allocate, and of the
+/// standard library it can call <cmath> alone.
+#ifdef __CUDACC__
+#define HX_KERNEL __host__ __device__ HX_INLINE
+#else
+#define HX_KERNEL HX_INLINE
+#endif

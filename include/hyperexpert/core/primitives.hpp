@@ -1,0 +1,104 @@
+#pragma once
+
+// The kernels that each back end writes in its own way, as `Kernel<Op, Backend>`.
+
+#include <cstdint>
+#include <span>
+
+#include "hyperexpert/core/backend.hpp"
+#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/random.hpp"
+
+namespace hyperexpert {
+
+/// A row-major matrix in memory, read as it is or transposed.
+template <class T>
+struct Factor {
+  const T* data = nullptr;
+  Index stride = 0;  // between the rows as they are stored
+  bool transposed = false;
+};
+
+template <class T>
+Factor<T> matrix(const T* data, Index stride) {
+  return {data, stride, false};
+}
+
+template <class T>
+Factor<T> transposed(const T* data, Index stride) {
+  return {data, stride, true};
+}
+
+/// c[m, n] = a[m, k] · b[k, n] + bias[n] + addend[m, n], summed in Wide<T>. Out is T or Wide<T>.
+template <class T, class Out = T>
+struct Product {
+  Index m = 0;
+  Index n = 0;
+  Index k = 0;
+  Factor<T> a{};
+  Factor<T> b{};
+  Out* c = nullptr;
+  Index c_stride = 0;
+  const Out* addend = nullptr;  // optional; it has c's stride, and may be c
+  const T* bias = nullptr;      // optional
+
+  /// The same product, written to a gradient [m, n].
+  Product into(Sink<Out> sink) const {
+    return {m, n, k, a, b, sink.data, n, sink.accumulate ? sink.data : nullptr, bias};
+  }
+};
+
+/// Products whose results do not overlap, in any order.
+template <class T, class Out = T>
+struct Products {
+  std::span<const Product<T, Out>> list;
+};
+
+template <Backend B, class T, class Out>
+void multiply_matrices(const Product<T, Out>& product) {
+  run<B>(Products<T, Out>{{&product, 1}});
+}
+
+namespace detail {
+
+/// A stable sort of the positions 0 … size − 1 by their keys. Those with key j end up in
+/// order[starts[j]] … order[starts[j + 1] − 1]. A key outside [0, key_count) is left out.
+struct SortByKey {
+  Index size;
+  Index key_count;
+  const std::int32_t* keys;  // [size]
+  Index* order;              // [size]
+  Index* starts;             // [key_count + 1]
+};
+
+/// out = dropout(softmax(q kᵀ / √head_dim)) v for every sequence and head. The queries are the last
+/// of the key positions: query i sees the keys 0 … i + keys − queries. The mask's row is the index
+/// into `log_sum`, and its column the key.
+template <class T>
+struct Attention {
+  Index batch;
+  Index heads;
+  Index head_dim;
+  Index queries;
+  Index keys;
+  const T* q;        // [batch, queries, heads, head_dim]
+  const T* k;        // [batch, keys, heads, head_dim]
+  const T* v;        // like k
+  T* out;            // like q
+  Wide<T>* log_sum;  // [batch, heads, queries]: log Σ exp(score), which recovers the softmax
+  DropoutMask mask;
+};
+
+/// The gradients of an Attention that has run.
+template <class T>
+struct AttentionGradient {
+  Attention<T> forward;
+  const T* d_out;
+  Wide<T>* delta;  // scratch like log_sum, for d_out · out
+  Sink<T> dq;      // all three are wanted, and do not overlap
+  Sink<T> dk;
+  Sink<T> dv;
+};
+
+}  // namespace detail
+}  // namespace hyperexpert
