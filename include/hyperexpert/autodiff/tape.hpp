@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "hyperexpert/autodiff/recorder.hpp"
+
+namespace hyperexpert {
+namespace detail {
+
+/// A base class, so that the array exists before the Recorder that points to it.
+template <std::size_t Capacity>
+struct NodeArray {
+  std::array<Node, Capacity> nodes{};
+};
+
+template <std::size_t Capacity, std::size_t Needed>
+constexpr bool check_capacity() {
+  static_assert(Capacity >= Needed,
+                "the tape is too small for this layer: give it at least the layer's tape_nodes");
+  return true;
+}
+
+}  // namespace detail
+
+/// Records up to `Capacity` ops for reverse-mode differentiation. An op or a loss takes one node,
+/// and a layer at most its `tape_nodes`.
+template <class B, std::size_t Capacity>
+class Tape : private detail::NodeArray<Capacity>, public Recorder<B> {
+ public:
+  static constexpr std::size_t capacity = Capacity;
+
+  Tape() : Recorder<B>(this->nodes) {}
+};
+
+}  // namespace hyperexpert

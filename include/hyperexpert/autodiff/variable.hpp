@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "hyperexpert/autodiff/epoch.hpp"
+#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/tensor.hpp"
+
+namespace hyperexpert {
+namespace detail {
+
+/// A gradient's memory, and whether it holds anything: "no gradient" is not "zero gradient".
+struct GradientSlot {
+  void* data = nullptr;
+  bool written = false;
+
+  template <class T>
+  Sink<T> open() {
+    return {static_cast<T*>(data), std::exchange(written, true)};
+  }
+};
+
+template <Backend B, class T>
+Tensor<B, T> copy_out(const T* data, const Shape& shape) {
+  auto tensor = Tensor<B, T>::uninitialized(shape);
+  B::copy(tensor.mutable_data(), data, tensor.bytes());
+  return tensor;
+}
+
+}  // namespace detail
+
+/// A value on a tape. It is cheap to copy, and valid until the tape is cleared.
+template <class B, class T>
+class Variable {
+ public:
+  using BackendType = B;
+  using Scalar = T;
+
+  /// No value: an optional input that is absent.
+  Variable() = default;
+  bool has_value() const { return counter_ != nullptr; }
+
+  const Shape& shape() const { return shape_; }
+  Index size() const { return shape_.size(); }
+
+  /// A pointer on the back end.
+  const T* data() const { return mutable_data(); }
+
+  /// For the op that makes this variable, to fill it.
+  T* mutable_data() const {
+    require(has_value(), "a variable that has no value was used");
+    require(counter_->load(std::memory_order_relaxed) == epoch_, "a variable of shape ", shape_,
+            " was used after its tape was cleared; keep a value with to_tensor()");
+    return data_;
+  }
+
+  /// The only element.
+  Wide<T> item() const { return detail::download_item<B>(data(), shape_); }
+  std::vector<T> to_vector() const { return detail::download<B>(data(), size()); }
+  Tensor<B, T> to_tensor() const { return detail::copy_out<B>(data(), shape_); }
+
+  bool needs_grad() const { return slot_ != nullptr; }
+
+  /// A copy of the gradient that the last backward pass gave it.
+  Tensor<B, T> grad() const {
+    static_cast<void>(data());
+    require(needs_grad() && slot_->written, "grad: the variable of shape ", shape_,
+            " has no gradient; call backward(), and tape.watch() an input that should get one");
+    return detail::copy_out<B>(static_cast<const T*>(slot_->data), shape_);
+  }
+
+  /// For a backward rule, which must then put every element. Empty if nothing needs the gradient.
+  Sink<T> grad_sink() const { return needs_grad() ? slot_->template open<T>() : Sink<T>{}; }
+
+  /// The same value, through which no gradient flows.
+  Variable detach() const {
+    Variable result = *this;
+    result.slot_ = nullptr;
+    return result;
+  }
+
+  /// The same value and gradient in another shape.
+  Variable reshape(const Shape& shape) const {
+    require(shape.size() == size(), "reshape: the shapes ", shape_, " and ", shape,
+            " differ in size");
+    Variable result = *this;
+    result.shape_ = shape;
+    return result;
+  }
+
+ private:
+  template <class>
+  friend class Recorder;
+
+  T* data_ = nullptr;
+  Shape shape_{0};
+  detail::GradientSlot* slot_ = nullptr;
+  const detail::Epoch::Counter* counter_ = nullptr;
+  std::uint64_t epoch_ = 0;
+};
+
+/// What an op takes: a Tensor, a Parameter or a Variable.
+template <class X>
+concept Operand = requires(const X& x) {
+  typename X::BackendType;
+  typename X::Scalar;
+  x.shape();
+};
+
+template <Operand X>
+using ScalarOf = typename X::Scalar;
+
+}  // namespace hyperexpert

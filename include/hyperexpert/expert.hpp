@@ -1,0 +1,21 @@
+#pragma once
+
+// The one include: the hyper-expert and MoE layers, the tape, losses, optimizers and the CPU back
+// end. It needs Eigen and the standard library alone.
+
+#include "hyperexpert/autodiff/module.hpp"
+#include "hyperexpert/autodiff/tape.hpp"
+#include "hyperexpert/backend/cpu.hpp"
+#include "hyperexpert/core/factories.hpp"
+#include "hyperexpert/nn/gemma_hyper_expert.hpp"
+#include "hyperexpert/nn/linear.hpp"
+#include "hyperexpert/ops/activation.hpp"
+#include "hyperexpert/ops/arithmetic.hpp"
+#include "hyperexpert/ops/linear.hpp"
+#include "hyperexpert/ops/scale.hpp"
+#include "hyperexpert/ops/squared_error.hpp"
+#include "hyperexpert/ops/sum.hpp"
+#include "hyperexpert/optim/adamw.hpp"
+#include "hyperexpert/optim/clip.hpp"
+#include "hyperexpert/optim/schedule.hpp"
+#include "hyperexpert/optim/sgd.hpp"

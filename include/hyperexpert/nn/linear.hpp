@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "hyperexpert/nn/layer.hpp"
+#include "hyperexpert/ops/linear.hpp"
+
+namespace hyperexpert {
+
+struct LinearOptions {
+  Index in_features = 0;
+  Index out_features = 0;
+  bool bias = true;
+  double deviation = detail::initial_deviation;  // of the first weights; the bias starts at zero
+};
+
+/// y[..., out] = x[..., in] · weightᵀ + bias
+template <class B, class T>
+class Linear : public Layer<Linear<B, T>, B, T> {
+  static_assert(detail::check_layer_types<B, T>());
+
+ public:
+  static constexpr std::size_t tape_nodes = 1;
+
+  Parameter<B, T> weight;               // [out, in]
+  std::optional<Parameter<B, T>> bias;  // [out]
+
+  Linear(const LinearOptions& options, Rng& rng) : weight(initial_weight(options, rng)) {
+    if (options.bias) bias.emplace(zeros<B, T>({options.out_features}));
+  }
+
+  /// A residual, if given, is added in the same pass.
+  Variable<B, T> forward(Recorder<B>& tape, const Variable<B, T>& x,
+                         const Variable<B, T>& residual = {}) const {
+    return detail::affine<T>(tape, x, tape.use(weight), bias ? tape.use(*bias) : Variable<B, T>{},
+                             residual);
+  }
+
+  void visit(auto&& member) const {
+    member("weight", weight);
+    member("bias", bias);
+  }
+
+ private:
+  static Tensor<B, T> initial_weight(const LinearOptions& options, Rng& rng) {
+    const Shape shape{detail::require_positive("Linear", "out_features", options.out_features),
+                      detail::require_positive("Linear", "in_features", options.in_features)};
+    return options.deviation == 0 ? zeros<B, T>(shape) : randn<B, T>(shape, rng, options.deviation);
+  }
+};
+
+}  // namespace hyperexpert

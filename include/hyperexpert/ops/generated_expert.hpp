@@ -1,0 +1,153 @@
+#pragma once
+
+// The low-rank expert that a hypernetwork generates for each token, y = V gelu(U x), with
+// U = (G_U z) as [r, d] and V = (G_V z) as [d, r]. Neither is ever formed. With G_U read as
+// [r, d, c] and G_V as [d, r·c], which is how they are stored, a token needs
+//
+//   forward    P[j] = xᵀ G_U[j]                    product 1
+//              a[j] = P[j] · z,  h = gelu(a)
+//              y = G_V (h ⊗ z)                     product 2
+//   backward   dG_V = dy (h ⊗ z)ᵀ                  product 3
+//              Q = G_Vᵀ dy                         product 4
+//              da[j] = (Q[j] · z) gelu'(a[j])
+//              dz = Σ h[j] Q[j] + da[j] P[j]       no product, because P was kept
+//              dG_U[j] = x (da[j] z)ᵀ              product 5
+//              dx = Σ G_U[j] (da[j] z)             a sixth, only where x needs a gradient
+
+#include "hyperexpert/ops/linear.hpp"
+
+namespace hyperexpert::detail {
+
+/// What the row kernels share. Each token has r rows of length c in `p` and in `outer`.
+template <class T>
+struct GeneratedRows {
+  Index r;
+  Index c;
+  const T* z;  // [tokens, c]
+  const T* p;  // [tokens, r, c]
+  Wide<T>* a;  // [tokens, r]
+  Wide<T>* h;  // [tokens, r]
+
+  template <class Team>
+  HX_KERNEL Wide<T> dot_code(Team team, const T* rows, Index row) const {
+    const T* code = z + row / r * c;
+    return team.sum(c, [&](Index i) { return widen(rows[row * c + i]) * widen(code[i]); });
+  }
+};
+
+template <class T>
+struct GeneratedHidden {
+  GeneratedRows<T> saved;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index row) const {
+    const Wide<T> a = saved.dot_code(team, saved.p, row);
+    team.once([&] {
+      saved.a[row] = a;
+      saved.h[row] = activate<TanhGelu>(a);
+    });
+  }
+};
+
+/// outer[token, j] = factors[token, j] · z[token]
+template <class T>
+struct OuterWithCode {
+  GeneratedRows<T> saved;
+  const Wide<T>* factors;
+  T* outer;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index row) const {
+    const Wide<T> factor = factors[row];
+    const T* code = saved.z + row / saved.r * saved.c;
+    T* out = outer + row * saved.c;
+    team.for_each(saved.c, [&](Index i) { out[i] = static_cast<T>(factor * widen(code[i])); });
+  }
+};
+
+template <class T>
+struct GeneratedBackward {
+  GeneratedRows<T> saved;
+  const T* q;
+  Wide<T>* da;
+  Sink<T> dz;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index token) const {
+    const Index first = token * saved.r;
+    for (Index row = first; row < first + saved.r; ++row) {
+      const Wide<T> dh = saved.dot_code(team, q, row);
+      team.once([&] { da[row] = dh * activation_slope<TanhGelu>(saved.a[row]); });
+    }
+    if (!dz) return;
+    team.column_sums(
+        saved.r, saved.c,
+        [&](Index j, Index i) {
+          const Index at = (first + j) * saved.c + i;
+          return saved.h[first + j] * widen(q[at]) + da[first + j] * widen(saved.p[at]);
+        },
+        [&](Index i, Wide<T> sum) { dz.put(token * saved.c + i, sum); });
+  }
+};
+
+/// y = base + V gelu(U x), for x and base [..., d], z [..., c], and g_u and g_v [r·d, c].
+template <class B, class T>
+Variable<B, T> generated_expert(Recorder<B>& tape, const Variable<B, T>& x, const Variable<B, T>& z,
+                                const Variable<B, T>& g_u, const Variable<B, T>& g_v,
+                                const Variable<B, T>& base) {
+  using A = Wide<T>;
+  const Index tokens = x.shape().rows();
+  const Index d = x.shape().width();
+  const Index c = z.shape().width();
+  const Index r = g_u.shape()[0] / d;
+  const Index rc = r * c;
+
+  const auto y = output<T>(tape, x.shape(), x, z, g_u, g_v, base);
+  T* p = workspace<T>(tape, tokens * rc);
+  const GeneratedRows<T> saved{
+      r, c, z.data(), p, workspace<A>(tape, tokens * r), workspace<A>(tape, tokens * r)};
+  // h ⊗ z is as large as P and quick to form, so the backward pass forms it again.
+  const auto outer_products = [=](const A* factors, T* outer) {
+    for_each_row<B>(tokens * r, c, OuterWithCode<T>{saved, factors, outer});
+    return LinearProducts<T>{tokens, rc, d, outer, g_v.data()};
+  };
+  {
+    const Scope<B> scratch(tape);
+    multiply_each<T>(tape, r, [&](Index j) {
+      return Product<T>{tokens,    c, d, matrix(x.data(), d), matrix(g_u.data() + j * d * c, c),
+                        p + j * c, rc};
+    });
+    for_each_row<B>(tokens * r, c, GeneratedHidden<T>{saved});
+    Product<T> second =
+        outer_products(saved.h, workspace<T>(tape, tokens * rc)).forward(y.mutable_data());
+    second.addend = base.data();
+    multiply_matrices<B>(second);
+  }
+
+  tape.record("generated_expert", y, [=, &tape](const T* dy) {
+    pass_gradient(base, dy);
+    T* outer = workspace<T>(tape, tokens * rc);  // h ⊗ z, then Q, then da ⊗ z
+    A* da = workspace<A>(tape, tokens * r);
+    const LinearProducts<T> second = outer_products(saved.h, outer);
+    if (const auto sink = g_v.grad_sink()) multiply_matrices<B>(second.weight_gradient(dy, sink));
+    if (!x.needs_grad() && !z.needs_grad() && !g_u.needs_grad()) return;
+
+    multiply_matrices<B>(second.input_gradient(dy, {outer}));
+    for_each_row<B>(tokens, rc, GeneratedBackward<T>{saved, outer, da, z.grad_sink()});
+    outer_products(da, outer);
+    if (const auto sink = g_u.grad_sink()) {
+      multiply_each<T>(tape, r, [&](Index j) {
+        return Product<T>{d, c, tokens, transposed(x.data(), d), matrix<T>(outer + j * c, rc)}.into(
+            {sink.data + j * d * c, sink.accumulate});
+      });
+    }
+    for (Index j = 0; j < r && x.needs_grad(); ++j) {
+      const Product<T> sixth{tokens, d, c, matrix<T>(outer + j * c, rc),
+                             transposed(g_u.data() + j * d * c, c)};
+      multiply_matrices<B>(sixth.into(x.grad_sink()));
+    }
+  });
+  return y;
+}
+
+}  // namespace hyperexpert::detail
