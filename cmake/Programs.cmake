@@ -1,0 +1,11 @@
+# One of our own programs: an example, a test or a benchmark. None of this reaches a user's target.
+function(hyperexpert_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE hyperexpert::hyperexpert)
+  set_target_properties(${name} PROPERTIES CXX_EXTENSIONS OFF)
+  set(warnings -Wall -Wextra -Wpedantic)
+  if(HYPEREXPERT_WARNINGS_AS_ERRORS)
+    list(APPEND warnings -Werror)
+  endif()
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+endfunction()

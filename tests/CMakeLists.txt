@@ -1,0 +1,12 @@
+find_package(Boost REQUIRED COMPONENTS unit_test_framework)
+
+# A Boost.Test program. Its files compile as one unit, so that they share the kernels' code; each
+# wraps its cases and helpers in a BOOST_AUTO_TEST_SUITE of its own.
+function(hyperexpert_suite name)
+  hyperexpert_program(test_${name} ${PROJECT_SOURCE_DIR}/tests/support/main.cpp ${ARGN})
+  target_link_libraries(test_${name} PRIVATE Boost::unit_test_framework)
+  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_definitions(test_${name} PRIVATE HX_TEST_DATA="${PROJECT_SOURCE_DIR}/tests")
+  set_target_properties(test_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  add_test(NAME ${name} COMMAND test_${name})
+endfunction()
