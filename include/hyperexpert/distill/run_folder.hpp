@@ -1,0 +1,101 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "hyperexpert/distill/metrics_log.hpp"
+#include "hyperexpert/io/checkpoint.hpp"
+
+namespace hyperexpert {
+
+struct RunOptions {
+  Index checkpoint_every = 1000;  // steps; 0: only when the run is stopped
+  bool resume = false;            // go on from the checkpoint, or start afresh if there is none
+  bool overwrite = false;         // start afresh in a folder that holds a run
+};
+
+/// The folder of one training run. It holds metrics.jsonl, which ends with a result once the run
+/// has finished, and until then checkpoint.safetensors. Of several processes, all may construct
+/// one and restore(); one calls the rest, once the others have done so.
+class RunFolder {
+ public:
+  /// Writes nothing. `settings` are all that a resumed run must share with the one before.
+  RunFolder(std::filesystem::path path, const RunOptions& options, Metadata settings)
+      : path_(std::move(path)), options_(options), settings_(std::move(settings)) {
+    require(!(options.resume && options.overwrite), "pass --resume or --overwrite, not both");
+    require(options.checkpoint_every >= 0, "--checkpoint-every must not be negative, but is ",
+            options.checkpoint_every);
+    require(options.resume || options.overwrite || !(exists(metrics()) || exists(checkpoint())),
+            path_.string(),
+            " already holds a run: pass --resume to go on with it, or --overwrite to start over");
+    for (auto& [name, value] : settings_) value = detail::valid_utf8(value);
+    if (!options.resume) return;
+    const std::vector<Record> records = read_metrics(metrics());
+    finished_ = !records.empty() && records.back().contains("settings");
+    if (finished_) require_same_settings(records.back().at("settings"));
+  }
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
+  std::filesystem::path checkpoint() const { return path_ / "checkpoint.safetensors"; }
+
+  /// Whether this resumes a run that has nothing left to do.
+  bool finished() const { return finished_; }
+
+  /// Loads the checkpoint, if this run resumes one. Otherwise the step is 0.
+  template <class M>
+  TrainingState restore(M& module, Optimizer& optimizer) const {
+    if (!options_.resume || !exists(checkpoint())) return {};
+    return load_checkpoint(checkpoint(), module, optimizer, settings_);
+  }
+
+  /// Makes the folder, and drops what it holds of steps after this one.
+  MetricsLog start(Index step) const {
+    std::error_code error;
+    create_directories(path_, error);
+    require(!error, "cannot make the folder ", path_.string(), ": ", error.message());
+    if (step == 0) remove(checkpoint());
+    return MetricsLog(metrics(), step);
+  }
+
+  /// Whether a checkpoint is due after this many steps.
+  bool due(Index step) const {
+    return options_.checkpoint_every > 0 && step % options_.checkpoint_every == 0;
+  }
+
+  /// `step` steps are done. restore() gives `progress` back.
+  template <class M>
+  void save(const M& module, Optimizer& optimizer, Index step, Metadata progress = {}) const {
+    save_checkpoint(checkpoint(), module, optimizer, {step, settings_, std::move(progress)});
+  }
+
+  /// Call it once the weights are saved. Logs {"event": "result", the figures, "settings"}.
+  void finish(MetricsLog& log, const Record& figures) const {
+    Record result{{"event", "result"}};
+    result.update(figures);
+    result["settings"] = settings_;
+    log.write(result);
+    remove(checkpoint());
+  }
+
+ private:
+  void require_same_settings(const Record& before) const {
+    std::string differences;
+    for (const auto& [name, value] : settings_) {
+      const std::string old = before.value(name, "not set");
+      if (old != value) differences += detail::concat("; ", name, " was ", old, ", and is ", value);
+    }
+    require(differences.empty(), "cannot resume ", path_.string(),
+            ", which finished with other settings", differences);
+  }
+
+  std::filesystem::path path_;
+  RunOptions options_;
+  Metadata settings_;
+  bool finished_ = false;
+};
+
+}  // namespace hyperexpert
