@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 
 #include "hyperexpert/core/tensor.hpp"
 
@@ -13,6 +14,9 @@ struct AnyTensor {
   Shape shape;
   std::function<void(void* to, Index first, Index count)> read;
   std::function<void(const void* from, Index first, Index count)> write;
+
+  AnyTensor(DType type, const Shape& sizes, decltype(read) reader, decltype(write) writer = {})
+      : dtype(type), shape(sizes), read(std::move(reader)), write(std::move(writer)) {}
 
   template <class B, class T>
   AnyTensor(Tensor<B, T> tensor)

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <sys/file.h>
+
+#include <filesystem>
+#include <string_view>
+
+#include "hyperexpert/io/input_file.hpp"
+
+namespace hyperexpert::detail {
+
+/// A file that takes its name only once it is complete and on disk. Until then it is
+/// `.NAME.partial`: always the same name, so the next writer reuses what a killed one left.
+class AtomicFile {
+ public:
+  explicit AtomicFile(const std::filesystem::path& path) : name_(path.string()) {
+    std::error_code error;
+    target_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+    struct stat old{};
+    const bool exists = ::stat(path.c_str(), &old) == 0;
+    require(!error, name_, ": cannot write it: ", error.message());
+    require(target_.has_filename() && (!exists || S_ISREG(old.st_mode)), name_,
+            ": cannot write it: this is a folder or a device, not a file");
+    partial_ = target_;
+    partial_.replace_filename('.' + target_.filename().string().substr(0, 200) + ".partial");
+    while (!claim_partial()) {
+    }
+    if (exists) ::fchmod(descriptor_.get(), (old.st_mode & 0777) | S_IWUSR);
+    check(::ftruncate(descriptor_.get(), 0) == 0);
+  }
+
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  ~AtomicFile() {
+    if (!committed_) ::unlink(partial_.c_str());
+  }
+
+  void append(std::string_view bytes) {
+    while (!bytes.empty()) {
+      const auto written = ::write(descriptor_.get(), bytes.data(), bytes.size());
+      check(written >= 0 || errno == EINTR);
+      if (written > 0) bytes.remove_prefix(static_cast<std::size_t>(written));
+    }
+  }
+
+  void commit() {
+    check(::fsync(descriptor_.get()) == 0);
+    check(::rename(partial_.c_str(), target_.c_str()) == 0);
+    committed_ = true;
+    // The new name is on disk once its folder is. Not every file system can sync a folder.
+    const Descriptor folder(::open(target_.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
+    ::fsync(folder.get());
+  }
+
+ private:
+  /// Waits for any other writer. False if that one has since renamed or removed the file.
+  bool claim_partial() {
+    descriptor_ =
+        Descriptor(::open(partial_.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
+    check(descriptor_.get() >= 0);
+    // Some cluster file systems have no locks: there, one writer at a time is the caller's duty.
+    if (::flock(descriptor_.get(), LOCK_EX) != 0) return errno != EINTR;
+    struct stat held{};
+    struct stat named{};
+    check(::fstat(descriptor_.get(), &held) == 0);
+    return ::stat(partial_.c_str(), &named) == 0 && named.st_ino == held.st_ino;
+  }
+
+  void check(bool succeeded) const {
+    if (succeeded) return;
+    const int cause = errno;
+    const std::string message = system_message();
+    const bool is_full = cause == ENOSPC || cause == EDQUOT || cause == EFBIG;
+    fail(name_, ": cannot write it: ", message, cause == ENOENT ? "; create its folder first" : "",
+         is_full ? "; the disk or quota is full, and any earlier file of this name is intact" : "");
+  }
+
+  std::string name_;
+  std::filesystem::path target_;  // with links resolved, so that a link stays one
+  std::filesystem::path partial_;
+  Descriptor descriptor_;
+  bool committed_ = false;
+};
+
+inline void write_file(const std::filesystem::path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.append(bytes);
+  file.commit();
+}
+
+}  // namespace hyperexpert::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "hyperexpert/io/weights.hpp"
+#include "hyperexpert/nn/gemma_hyper_expert.hpp"
+
+namespace hyperexpert {
+namespace detail {
+
+/// From the tensors, because a plain state dict has no metadata. It counts elements and leaves
+/// shapes to `load`, which can then say that a weight is transposed.
+inline GemmaHyperExpertOptions expert_options(const Safetensors& file) {
+  require_known_version(file);
+  std::map<std::string, Index> sizes;
+  for (const std::string& name : file.names()) {
+    if (stored(file, name).type.is_float()) sizes[unwrapped(name)] = file.shape(name).size();
+  }
+  const auto size = [&](const std::string& name) {
+    if (file.contains(name)) stored(file, name).require_readable(DType::fp32);
+    require(sizes[name] > 0, file.path(), ": this is not a GemmaHyperExpert: ", quote(name),
+            " is missing or empty; the file holds ", list_names(file.names()));
+    return sizes[name];
+  };
+  const auto quotient = [&](const std::string& name, Index divisor) {
+    require(size(name) % divisor == 0, file.path(), ": the tensor ", quote(name), " has ",
+            size(name), " elements, but the other tensors need a multiple of ", divisor);
+    return size(name) / divisor;
+  };
+  const Index d = size("b_proj.bias");
+  const Index c = quotient("enc.weight", d);
+  return {.d = d,
+          .c = c,
+          .r = quotient("g_u.weight", d * c),
+          .b = quotient("b_fc.weight", d),
+          .normalize = sizes.contains("input_scale")};
+}
+
+}  // namespace detail
+
+/// The expert in a file, with the sizes and options that it was saved with.
+template <class B, class T>
+GemmaHyperExpert<B, T> load_expert(const std::filesystem::path& path) {
+  const Safetensors file(path);
+  Rng rng;
+  GemmaHyperExpert<B, T> expert(detail::expert_options(file), rng);
+  detail::load_weights(file, detail::StateDict(expert));
+  return expert;
+}
+
+}  // namespace hyperexpert

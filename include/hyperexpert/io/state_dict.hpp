@@ -1,0 +1,78 @@
+#pragma once
+
+// A module as files see it: named tensors, with no back end or scalar type in their C++ types.
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "hyperexpert/autodiff/module.hpp"
+#include "hyperexpert/core/any_tensor.hpp"
+#include "hyperexpert/io/stored_type.hpp"
+
+namespace hyperexpert::detail {
+
+/// A tensor and all its names. A file keeps the first. One with no `write` is made when it is
+/// saved, and is not needed on loading.
+struct Slot {
+  std::vector<std::string> names;
+  AnyTensor tensor;
+};
+
+inline AnyTensor causal_mask(const CausalMask& mask) {
+  return {mask.dtype, {1, 1, mask.size, mask.size}, [mask](void* to, Index first, Index count) {
+            std::vector<float> values;
+            for (Index i = first; i < first + count; ++i)
+              values.push_back(i % mask.size <= i / mask.size ? 1 : 0);
+            convert_stored(mask.dtype, to, Stored::f32, values.data(), count);
+          }};
+}
+
+class StateDict {
+ public:
+  std::vector<Slot> slots;
+  std::vector<std::pair<std::string, DropoutStream*>> streams;
+  Metadata metadata;
+
+  template <class M>
+  explicit StateDict(const M& module) {
+    for_each_leaf(module,
+                  [this](const Path& path, const auto& leaf) { this->add(path.str(), leaf); });
+    if constexpr (requires { module.metadata(); }) metadata = module.metadata();
+  }
+
+  void add(const std::string& name, AnyTensor tensor) {
+    slots.push_back({{name}, std::move(tensor)});
+  }
+
+ private:
+  template <class B, class T>
+  void add(const std::string& name, const Parameter<B, T>& parameter) {
+    names_of(parameter.identity(), parameter.value()).push_back(name);
+  }
+
+  template <class B, class T>
+  void add(const std::string& name, const Tied<B, T>& tied) {
+    auto& names = names_of(tied.parameter.identity(), tied.parameter.value());
+    names.insert(names.begin(), name);
+  }
+
+  void add(const std::string& name, const CausalMask& mask) { add(name, causal_mask(mask)); }
+
+  void add(const std::string& name, const DropoutStream& stream) {
+    streams.emplace_back(name, &const_cast<DropoutStream&>(stream));  // its owner keeps it mutable
+  }
+
+  std::vector<std::string>& names_of(const void* parameter, AnyTensor value) {
+    const auto [place, is_new] = slot_of_.emplace(parameter, slots.size());
+    if (is_new) slots.push_back({{}, std::move(value)});
+    return slots[place->second].names;
+  }
+
+  std::map<const void*, std::size_t> slot_of_;
+};
+
+}  // namespace hyperexpert::detail
