@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "hyperexpert/distill/chart.hpp"
-#include "hyperexpert/io/file.hpp"
+#include "hyperexpert/io/atomic_file.hpp"
 
 namespace hyperexpert {
 

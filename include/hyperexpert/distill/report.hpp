@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "hyperexpert/distill/chart.hpp"
-#include "hyperexpert/io/file.hpp"
+#include "hyperexpert/io/atomic_file.hpp"
 
 namespace hyperexpert {
 namespace detail {

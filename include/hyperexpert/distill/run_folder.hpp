@@ -35,7 +35,12 @@ class RunFolder {
     if (!options.resume) return;
     const std::vector<Record> records = read_metrics(metrics());
     finished_ = !records.empty() && records.back().contains("settings");
-    if (finished_) require_same_settings(records.back().at("settings"));
+    if (finished_) {
+      detail::require_same_settings(path_.string(), records.back().at("settings"), settings_);
+    } else if (exists(checkpoint())) {
+      const Metadata saved = read_training_state(checkpoint()).settings;
+      detail::require_same_settings(checkpoint().string(), saved, settings_);
+    }
   }
 
   const std::filesystem::path& path() const { return path_; }
@@ -82,16 +87,6 @@ class RunFolder {
   }
 
  private:
-  void require_same_settings(const Record& before) const {
-    std::string differences;
-    for (const auto& [name, value] : settings_) {
-      const std::string old = before.value(name, "not set");
-      if (old != value) differences += detail::concat("; ", name, " was ", old, ", and is ", value);
-    }
-    require(differences.empty(), "cannot resume ", path_.string(),
-            ", which finished with other settings", differences);
-  }
-
   std::filesystem::path path_;
   RunOptions options_;
   Metadata settings_;
