@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <locale>
 #include <sstream>
 #include <stdexcept>
@@ -37,4 +38,16 @@ void require(bool condition, const Parts&... parts) {
   if (!condition) detail::fail(parts...);
 }
 
+namespace detail {
+
+inline void require_rate(const char* who, const char* name, double value) {
+  require(value >= 0 && std::isfinite(value), who, ": ", name,
+          " must be finite and not negative, but is ", value);
+}
+
+inline void require_fraction(const char* who, const char* name, double value) {
+  require(value >= 0 && value < 1, who, ": ", name, " must be in [0, 1), but is ", value);
+}
+
+}  // namespace detail
 }  // namespace hyperexpert

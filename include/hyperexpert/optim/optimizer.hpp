@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cmath>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -26,15 +25,6 @@ struct ParameterGroup {
 inline bool is_vector(std::string_view /*name*/, const Shape& shape) { return shape.rank() < 2; }
 
 namespace detail {
-
-inline void require_rate(const char* who, const char* name, double value) {
-  require(value >= 0 && std::isfinite(value), who, ": ", name,
-          " must be finite and not negative, but is ", value);
-}
-
-inline void require_fraction(const char* who, const char* name, double value) {
-  require(value >= 0 && value < 1, who, ": ", name, " must be in [0, 1), but is ", value);
-}
 
 /// What a checkpoint holds of an optimizer. Writing through it restores the optimizer.
 struct OptimizerState {

@@ -1,0 +1,246 @@
+#pragma once
+
+// Tiled causal attention, a head to a thread. The forward keeps a running softmax over the key
+// tiles, and the backward recomputes each tile's weights, as FlashAttention does (Dao et al.).
+
+#include <algorithm>
+#include <cmath>
+
+#include "hyperexpert/backend/cpu/product.hpp"
+
+namespace hyperexpert {
+namespace detail::cpu {
+
+/// One head of one sequence.
+template <class T>
+class AttentionHead {
+  using A = Wide<T>;
+
+ public:
+  AttentionHead(const Attention<T>& op, Index head)
+      : op_(op),
+        dim_(op.head_dim),
+        stride_(op.heads * dim_),
+        first_row_(head * op.queries),
+        query_base_(head / op.heads * op.queries * stride_ + head % op.heads * dim_),
+        key_base_(head / op.heads * op.keys * stride_ + head % op.heads * dim_),
+        scale_(static_cast<A>(1 / std::sqrt(static_cast<double>(dim_)))),
+        scores_(
+            thread_scratch<AttentionHead, A>(2 * tile_size + (query_tile + 2 * op.keys) * dim_)),
+        weights_(thread_scratch<Attention<T>, T>(2 * tile_size)) {}
+
+  void forward() const {
+    A* out = scores_ + tile_size;  // [query_tile, dim]
+    for (Index top = 0; top < op_.queries; top += query_tile) {
+      const Index rows = smaller(query_tile, op_.queries - top);
+      A highest[query_tile];
+      A total[query_tile];
+      std::fill_n(highest, rows, -infinity<A>);
+      std::fill_n(total, rows, A{0});
+      std::fill_n(out, rows * dim_, A{0});
+
+      for_each_tile(top, rows, [&](const Tile& tile) {
+        dots(tile, op_.q, op_.k, scores_);
+        vectorised([&] {
+          for (Index row = 0; row < rows; ++row) {
+            const A fade = softmax_row(tile, row, highest[row], total[row]);
+            A* sum = out + row * dim_;
+            if (tile.left > 0) Team::for_each(dim_, [=](Index i) { sum[i] *= fade; });
+          }
+        });
+        add_to_queries(tile, weights_, op_.v, out);
+      });
+
+      for (Index row = 0; row < rows; ++row) {
+        op_.log_sum[first_row_ + top + row] = highest[row] + std::log(total[row]);
+        total[row] = 1 / total[row];
+      }
+      write({op_.out}, query_base_ + top * stride_, out, rows, total);
+    }
+  }
+
+  void backward(const AttentionGradient<T>& gradient) const {
+    A* dq = scores_ + 2 * tile_size;  // [query_tile, dim]
+    A* dk = dq + query_tile * dim_;   // [keys, dim]
+    A* dv = dk + op_.keys * dim_;
+    std::fill_n(dk, 2 * op_.keys * dim_, A{0});
+    for (Index top = 0; top < op_.queries; top += query_tile) {
+      const Index rows = smaller(query_tile, op_.queries - top);
+      std::fill_n(dq, rows * dim_, A{0});
+      for_each_tile(top, rows, [&](const Tile& tile) {
+        dots(tile, op_.q, op_.k, scores_);
+        dots(tile, gradient.d_out, op_.v, scores_ + tile_size);
+        vectorised([&] {
+          for (Index row = 0; row < rows; ++row) softmax_row_backward(tile, row, gradient.d_out);
+        });
+        add_to_keys(tile, weights_, gradient.d_out, dv);
+        add_to_keys(tile, weights_ + tile_size, op_.q, dk);
+        add_to_queries(tile, weights_ + tile_size, op_.k, dq);
+      });
+      write(gradient.dq, query_base_ + top * stride_, dq, rows);
+    }
+    write(gradient.dk, key_base_, dk, op_.keys);
+    write(gradient.dv, key_base_, dv, op_.keys);
+  }
+
+ private:
+  static constexpr Index query_tile = 64;
+  static constexpr Index key_tile = 256;
+  static constexpr Index tile_size = query_tile * key_tile;
+
+  /// Queries from `top` against keys from `left`. Its rows are `width` apart, in whole vectors.
+  struct Tile {
+    Index top;
+    Index rows;
+    Index left;
+    Index columns;
+    Index width;
+  };
+
+  Index keys_seen_by(Index query) const { return query + 1 + op_.keys - op_.queries; }
+
+  template <class F>
+  void for_each_tile(Index top, Index rows, const F& f) const {
+    const Index seen = keys_seen_by(top + rows - 1);
+    for (Index left = 0; left < seen; left += key_tile) {
+      const Index columns = smaller(key_tile, seen - left);
+      f(Tile{top, rows, left, columns, round_up(columns, Team::lanes)});
+    }
+  }
+
+  Factor<T> at_queries(const Tile& tile, const T* data) const {
+    return matrix(data + query_base_ + tile.top * stride_, stride_);
+  }
+  const T* at_keys(const Tile& tile, const T* data) const {
+    return data + key_base_ + tile.left * stride_;
+  }
+
+  void dots(const Tile& tile, const T* queries, const T* keys, A* out) const {
+    serial_product(Product<T, A>{tile.rows, tile.columns, dim_, at_queries(tile, queries),
+                                 transposed(at_keys(tile, keys), stride_), out, tile.width});
+  }
+
+  void add_to_queries(const Tile& tile, const T* weights, const T* keys, A* sums) const {
+    serial_product(Product<T, A>{tile.rows, dim_, tile.columns, matrix(weights, tile.width),
+                                 matrix(at_keys(tile, keys), stride_), sums, dim_, sums});
+  }
+
+  void add_to_keys(const Tile& tile, const T* weights, const T* queries, A* all_sums) const {
+    A* sums = all_sums + tile.left * dim_;
+    serial_product(Product<T, A>{tile.columns, dim_, tile.rows, transposed(weights, tile.width),
+                                 at_queries(tile, queries), sums, dim_, sums});
+  }
+
+  /// Sets a row's entries for the keys that it cannot see. Returns how many entries to work on:
+  /// those it can see, in whole vectors.
+  template <class U>
+  HX_INLINE Index hide(const Tile& tile, Index row, U* entries, U value) const {
+    const Index seen = std::clamp<Index>(keys_seen_by(tile.top + row) - tile.left, 0, tile.columns);
+    std::fill(entries + seen, entries + tile.width, value);
+    return round_up(seen, Team::lanes);
+  }
+
+  /// Adds a row of scores to its running softmax. Returns the factor by which earlier sums fade.
+  HX_INLINE A softmax_row(const Tile& tile, Index row, A& highest, A& total) const {
+    A* scores = scores_ + row * tile.width;
+    T* weights = weights_ + row * tile.width;
+    const Index count = hide(tile, row, scores, -infinity<A>);
+    const A scale = scale_;
+    const A top = std::max(highest, scale * Team::max(count, [=](Index i) { return scores[i]; }));
+    const A fade = tile.left > 0 ? exponential(highest - top) : 0;
+    highest = top;
+    total = total * fade + Team::sum(count, [=](Index i) {
+              return scores[i] = exponential(scale * scores[i] - top);
+            });
+
+    if (op_.mask.drops()) {
+      const DropoutMask mask = op_.mask;
+      const Index mask_row = first_row_ + tile.top + row;
+      const Index left = tile.left;
+      Team::for_each(count, [=](Index i) { scores[i] *= mask.factor<A>(mask_row, left + i); });
+    }
+    Team::for_each(count, [=](Index i) { weights[i] = static_cast<T>(scores[i]); });
+    std::fill(weights + count, weights + tile.width, T{});
+    return fade;
+  }
+
+  /// With p the softmax and f the mask: the weights are p f, and d score = p (f dw − d_out · out).
+  HX_INLINE void softmax_row_backward(const Tile& tile, Index row, const T* all_d_out) const {
+    const Index query = query_base_ + (tile.top + row) * stride_;
+    const T* d_out = all_d_out + query;
+    const T* out = op_.out + query;
+    const A delta = Team::sum(dim_, [=](Index i) { return widen(d_out[i]) * widen(out[i]); });
+
+    A* scores = scores_ + row * tile.width;
+    A* d_weights = scores + tile_size;
+    T* weights = weights_ + row * tile.width;
+    T* d_scores = weights + tile_size;
+    hide(tile, row, d_weights, A{0});
+    const Index count = hide(tile, row, scores, -infinity<A>);
+    const DropoutMask mask = op_.mask;
+    const Index mask_row = first_row_ + tile.top + row;
+    const Index left = tile.left;
+    const A scale = scale_;
+    const A log_sum = op_.log_sum[mask_row];
+    Team::for_each(count, [=](Index i) {
+      const A p = exponential(scale * scores[i] - log_sum);
+      const A f = mask.factor<A>(mask_row, left + i);
+      weights[i] = static_cast<T>(p * f);
+      d_scores[i] = static_cast<T>(scale * p * (f * d_weights[i] - delta));
+    });
+    std::fill(weights + count, weights + tile.width, T{});
+    std::fill(d_scores + count, d_scores + tile.width, T{});
+  }
+
+  /// Puts rows [rows, dim], each times its optional factor, back among the other heads'.
+  void write(Sink<T> to, Index base, const A* sums, Index rows, const A* factors = nullptr) const {
+    vectorised([&] {
+      const Sink<T> sink = to;
+      for (Index row = 0; row < rows; ++row) {
+        const A factor = factors != nullptr ? factors[row] : 1;
+        const A* sum = sums + row * dim_;
+        const Index first = base + row * stride_;
+        Team::for_each(dim_, [=](Index i) { sink.put(first + i, factor * sum[i]); });
+      }
+    });
+  }
+
+  const Attention<T>& op_;
+  Index dim_;
+  Index stride_;
+  Index first_row_;  // in log_sum
+  Index query_base_;
+  Index key_base_;
+  A scale_;
+  A* scores_;   // two tiles, and then the sums
+  T* weights_;  // two tiles
+};
+
+template <class T, class F>
+void for_each_head(const Attention<T>& op, const F& f) {
+  const Index heads = op.batch * op.heads;
+  const Index threads = threads_for(heads * op.queries * op.keys * op.head_dim, Index{1} << 16);
+  parallel_for(threads, [&](Index thread) {
+    for (Index head = heads * thread / threads; head < heads * (thread + 1) / threads; ++head) {
+      f(AttentionHead<T>(op, head));
+    }
+  });
+}
+
+}  // namespace detail::cpu
+
+template <class T>
+struct Kernel<detail::Attention<T>, EigenCpu> {
+  static void run(const detail::Attention<T>& op) {
+    detail::cpu::for_each_head(op, [](const auto& head) { head.forward(); });
+  }
+};
+
+template <class T>
+struct Kernel<detail::AttentionGradient<T>, EigenCpu> {
+  static void run(const detail::AttentionGradient<T>& op) {
+    detail::cpu::for_each_head(op.forward, [&](const auto& head) { head.backward(op); });
+  }
+};
+
+}  // namespace hyperexpert
