@@ -9,6 +9,7 @@ project(hyperexpert VERSION ${version} LANGUAGES CXX
 option(HYPEREXPERT_BUILD_EXAMPLES "Build the example programs" ${PROJECT_IS_TOP_LEVEL})
 option(HYPEREXPERT_BUILD_TESTS "Build the tests" OFF)
 option(HYPEREXPERT_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(HYPEREXPERT_WITH_MPI "Use MPI where it is found" ON)
 option(HYPEREXPERT_WARNINGS_AS_ERRORS "Fail our own programs' builds on a warning" OFF)
 
 add_library(hyperexpert INTERFACE)
@@ -17,7 +18,13 @@ target_include_directories(hyperexpert INTERFACE $<BUILD_INTERFACE:${PROJECT_SOU
 target_compile_features(hyperexpert INTERFACE cxx_std_20)
 
 include(cmake/Dependencies.cmake)
-hyperexpert_link_dependencies(hyperexpert REQUIRED)
+hyperexpert_link_dependencies(hyperexpert)
+if(hyperexpert_problem)
+  message(FATAL_ERROR "${hyperexpert_problem}")
+endif()
+if(HYPEREXPERT_WITH_MPI)
+  hyperexpert_add_mpi_target(GLOBAL)
+endif()
 
 include(cmake/Programs.cmake)
 if(HYPEREXPERT_BUILD_EXAMPLES)
