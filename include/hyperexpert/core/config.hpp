@@ -11,8 +11,14 @@
 #define HYPEREXPERT_VERSION \
   (HYPEREXPERT_VERSION_MAJOR * 10000 + HYPEREXPERT_VERSION_MINOR * 100 + HYPEREXPERT_VERSION_PATCH)
 
-/// A function takes on its caller's instruction set only where it is inlined.
-#define HX_INLINE inline __attribute__((always_inline))
+/// A function takes on its caller's instruction set only where it is inlined. clang inlines what is
+/// marked, one level at a time. g++ flattens a whole kernel from its top, and a forced inline on
+/// the way would stop it.
+#if defined(__clang__) || defined(__CUDA_ARCH__)
+#define HX_INLINE inline __attribute__((always_inline, flatten))
+#else
+#define HX_INLINE inline
+#endif
 
 /// Marks a function that kernels call, on any back end. It cannot throw or allocate, and of the
 /// standard library it can call <cmath> alone.

@@ -23,8 +23,6 @@ struct Strip {
   const float* start;  // optional; it has out's stride
   float* out;
   Index stride;
-  const float* next_a;  // what the next strip reads, fetched meanwhile
-  Index a_stride;
 };
 
 /// The micro-kernel: `Vectors` vectors of each of the strip's rows, from `column` on.
@@ -42,7 +40,7 @@ HX_INLINE void multiply_tile(const Strip& strip, Index column) {
   }
 
   const float* b = strip.b + column * strip.words;
-  const auto step = [&](Index k) __attribute__((always_inline)) {
+  for (Index k = 0; k < strip.words; ++k) {
     typename Isa::Vector b_row[Vectors];
     HX_UNROLL
     for (int v = 0; v < Vectors; ++v) Isa::load(b_row[v], b + k * panel_width + v * Isa::lanes);
@@ -53,8 +51,7 @@ HX_INLINE void multiply_tile(const Strip& strip, Index column) {
       HX_UNROLL
       for (int v = 0; v < Vectors; ++v) Isa::multiply_add(sums[row][v], a, b_row[v]);
     }
-  };
-  for (Index k = 0; k < strip.words; ++k) step(k);
+  }
 
   const float* start = strip.start;
   float* out = strip.out;
@@ -157,7 +154,7 @@ class PackedProduct {
     for (Index row = 0; row < p_.m; row += tile_rows) {
       const Product<T, Out> part = block_of(p_, row, tile_rows, column, Isa::block_columns);
       float* sums = first && last ? sums_ : sums_ + row * sums_stride + column;
-      Strip strip{{}, b_, words, part.n, first ? nullptr : sums, sums, sums_stride, nullptr, 0};
+      Strip strip{{}, b_, words, part.n, first ? nullptr : sums, sums, sums_stride};
       for (Index i = 0; i < tile_rows; ++i) {
         strip.a[i] = a.data + (row + smaller(i, part.m - 1)) * a.stride;
       }

@@ -9,6 +9,13 @@
 #pragma clang diagnostic ignored "-Wpass-failed"
 #endif
 
+// Kernel bodies call the team, so it is HX_KERNEL too. nvcc must let it call the host's lambdas.
+#ifdef __CUDACC__
+#define HX_TAKES_HOST_CODE _Pragma("nv_exec_check_disable")
+#else
+#define HX_TAKES_HOST_CODE
+#endif
+
 namespace hyperexpert::detail::cpu {
 
 /// The team of core/launch.hpp on a CPU: one thread's vector lanes. Loops go in blocks of a fixed
@@ -17,8 +24,9 @@ namespace hyperexpert::detail::cpu {
 struct Team {
   static constexpr Index lanes = 32;
 
+  HX_TAKES_HOST_CODE
   template <class F>
-  HX_KERNEL __attribute__((flatten)) static void for_each(Index n, const F& f) {
+  HX_KERNEL static void for_each(Index n, const F& f) {
     Index first = 0;
     for (; first + lanes <= n; first += lanes) {
       HX_INDEPENDENT
@@ -27,21 +35,23 @@ struct Team {
     for (; first < n; ++first) f(first);
   }
 
+  HX_TAKES_HOST_CODE
   template <class F>
   HX_KERNEL static auto sum(Index n, const F& f) {
     using A = decltype(f(Index{}));
     return reduce(n, f, A{0}, [](A a, A b) { return a + b; });
   }
 
+  HX_TAKES_HOST_CODE
   template <class F>
   HX_KERNEL static auto max(Index n, const F& f) {
     using A = decltype(f(Index{}));
     return reduce(n, f, -infinity<A>, [](A a, A b) { return b > a ? b : a; });
   }
 
+  HX_TAKES_HOST_CODE
   template <class F, class Emit>
-  HX_KERNEL __attribute__((flatten)) static void column_sums(Index rows, Index n, const F& f,
-                                                             const Emit& emit) {
+  HX_KERNEL static void column_sums(Index rows, Index n, const F& f, const Emit& emit) {
     constexpr Index block = 4 * lanes;
     for (Index first = 0; first < n; first += block) {
       decltype(f(Index{}, Index{})) sums[block] = {};
@@ -53,15 +63,16 @@ struct Team {
     }
   }
 
+  HX_TAKES_HOST_CODE
   template <class F>
   HX_KERNEL static void once(const F& f) {
     f();
   }
 
  private:
+  HX_TAKES_HOST_CODE
   template <class A, class F, class Join>
-  HX_KERNEL __attribute__((flatten)) static A reduce(Index n, const F& f, A result,
-                                                     const Join& join) {
+  HX_KERNEL static A reduce(Index n, const F& f, A result, const Join& join) {
     Index first = 0;
     if (n >= lanes) {
       A partial[lanes];
