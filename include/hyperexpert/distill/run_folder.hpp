@@ -10,6 +10,15 @@
 #include "hyperexpert/io/checkpoint.hpp"
 
 namespace hyperexpert {
+namespace detail {
+
+inline void make_folder(const std::filesystem::path& path) {
+  std::error_code error;
+  create_directories(path, error);
+  require(!error, "cannot make the folder ", path.string(), ": ", error.message());
+}
+
+}  // namespace detail
 
 struct RunOptions {
   Index checkpoint_every = 1000;  // steps; 0: only when the run is stopped
@@ -44,6 +53,7 @@ class RunFolder {
   }
 
   const std::filesystem::path& path() const { return path_; }
+  const Metadata& settings() const { return settings_; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
   std::filesystem::path checkpoint() const { return path_ / "checkpoint.safetensors"; }
 
@@ -57,12 +67,16 @@ class RunFolder {
     return load_checkpoint(checkpoint(), module, optimizer, settings_);
   }
 
+  /// Forgets the run that the folder holds. Its weights stay until new ones replace them.
+  void discard() const {
+    remove(checkpoint());
+    remove(metrics());
+  }
+
   /// Makes the folder, and drops what it holds of steps after this one.
   MetricsLog start(Index step) const {
-    std::error_code error;
-    create_directories(path_, error);
-    require(!error, "cannot make the folder ", path_.string(), ": ", error.message());
-    if (step == 0) remove(checkpoint());
+    detail::make_folder(path_);
+    if (step == 0) discard();
     return MetricsLog(metrics(), step);
   }
 

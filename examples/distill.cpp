@@ -1,0 +1,91 @@
+// Trains a GemmaHyperExpert on the cached inputs and outputs of a block, or of many blocks.
+
+#include <filesystem>
+#include <hyperexpert/distill.hpp>
+#include <iomanip>
+#include <iostream>
+#include <optional>
+#include <string>
+
+#include "cluster.hpp"
+#include "progress.hpp"
+
+namespace {
+
+void add_training_flags(CLI::App& app, hx::DistillOptions& options) {
+  const auto add_list = [&](const char* flag, std::vector<hx::Index>& values, const char* help) {
+    app.add_option(flag, values, help)->delimiter(',');
+  };
+  add_list("--c", options.c, "The width of the generators' code (d/8); several sweep");
+  add_list("--r", options.r, "The rank of the generated expert (4); several sweep");
+  add_list("--b", options.b, "The width of the dense base (d); several sweep");
+  add_list("--layers", options.layers, "The layers to train (all)");
+  app.add_option("--budget", options.budget, "The most parameters over all layers");
+  app.add_option("--steps", options.steps, "Steps for each layer")->capture_default_str();
+  app.add_option("--batch", options.batch, "Tokens in a step")->capture_default_str();
+  app.add_option("--lr", options.lr, "The peak learning rate (0.005 * sqrt(128/d))");
+  app.add_option("--seed", options.seed, "For the weights and the order")->capture_default_str();
+  app.add_flag("--normalize", options.normalize, "Normalise each token inside the expert");
+  app.add_flag("--baseline", options.baseline, "Also train a dense MLP of the same size");
+  app.add_flag("--lean", options.lean, "With bf16, train in 8 bytes a parameter, not 16");
+  app.add_option("--buffer-mib", options.buffer_mib, "The buffer that mixes tokens, in MiB")
+      ->capture_default_str();
+  app.add_flag("--uint16-is-bf16", options.npy.uint16_is_bfloat16,
+               "Read 16-bit integers in .npy files as bf16");
+  example::add_run_flags(app, options.run);
+}
+
+void print_row(const hx::Report::Row& row) {
+  std::cout << "  " << std::left << std::setw(14) << row[0] << std::setw(19) << row[1]
+            << std::right;
+  for (std::size_t i = 2; i < row.size(); ++i) std::cout << ' ' << std::setw(10) << row[i];
+  std::cout << '\n';
+}
+
+void print_results(const std::filesystem::path& out) {
+  std::cout << "\nHeld-out errors; pooled and median are relative to the block's change y - x.\n";
+  print_row(hx::error_table_header());
+  for (const hx::DistilledLayer& layer : hx::read_distilled(out)) {
+    if (!layer.name.empty()) std::cout << layer.name << '\n';
+    for (const hx::Report::Row& row : hx::error_table(layer)) print_row(row);
+  }
+  std::cout << "\nReport: " << (out / "report.html").string() << '\n';
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the flags are constants
+  CLI::App app("Trains an expert on a cache of a block's inputs x and outputs y.");
+  std::string cache;
+  std::string out;
+  hx::DistillOptions options;
+  example::Target target;
+  app.add_option("--cache", cache, "A folder of shards, or of layer_N folders of them")->required();
+  app.add_option("--out", out, "The folder to write")->required();
+  add_training_flags(app, options);
+  target.add_flags(app);
+
+  example::Cluster cluster;
+  return cluster.run(app, argc, argv, [&] {
+    example::catch_stop_signals();
+    std::optional<example::Progress> progress;
+    const hx::DistillCallbacks callbacks{
+        .on_start = [&](const std::string& label, hx::Index step,
+                        hx::Index steps) { progress.emplace(label, steps, options.batch, step); },
+        .on_step =
+            [&](hx::Index step, double loss) {
+              progress->update(step, "loss " + hx::format_number(loss, 3));
+            },
+        .on_note =
+            [&](const std::string& text) {
+              progress ? progress->say(text) : void(std::cout << text << '\n');
+            },
+        .should_stop = [] { return example::stop_requested.load(); }};
+
+    target.dispatch([&]<class B, class T>() {
+      const bool finished = hx::distill<B, T>(cache, out, options, callbacks, cluster.world);
+      hx::require(finished, "stopped by a signal; run the same command with --resume to go on");
+    });
+    if (cluster.world.rank() == 0) print_results(out);
+  });
+}

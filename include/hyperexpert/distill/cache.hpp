@@ -1,0 +1,189 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "hyperexpert/backend/cpu.hpp"
+#include "hyperexpert/distill/shard.hpp"
+
+namespace hyperexpert {
+namespace detail {
+
+/// In name order, without hidden entries such as .DS_Store and ._shard.safetensors.
+inline std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder) {
+  std::error_code error;
+  const std::filesystem::directory_iterator entries(folder, error);
+  require(!error, "cannot open the folder ", folder.string(), ": ", error.message());
+  std::vector<std::filesystem::path> paths;
+  for (const auto& entry : entries) {
+    if (!entry.path().filename().string().starts_with('.')) paths.push_back(entry.path());
+  }
+  std::sort(paths.begin(), paths.end());
+  return paths;
+}
+
+/// By its bits, which also holds under -ffast-math.
+HX_KERNEL bool is_finite(float value) {
+  return (bit_cast<std::uint32_t>(value) & 0x7f800000U) != 0x7f800000U;
+}
+
+struct CountNonFinite {
+  const float* values;
+  Index size;
+  float* count;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index /*row*/) const {
+    const float sum =
+        team.sum(size, [&](Index i) { return select(is_finite(values[i]), 0.F, 1.F); });
+    team.once([&] { *count = sum; });
+  }
+};
+
+}  // namespace detail
+
+/// A block's inputs x and outputs y, a row to a token. It is a folder of safetensors shards, whose
+/// rows count on in name order, or of x.npy and y.npy. Other files are ignored. It holds no file
+/// open, and no row in memory: a CacheReader does.
+class Cache {
+ public:
+  /// Checks every shard's header.
+  explicit Cache(std::filesystem::path folder, const NpyOptions& npy = {})
+      : folder_(std::move(folder)) {
+    detail::ShardFiles arrays{{}, {}, npy};
+    std::string hint;
+    for (const std::filesystem::path& path : detail::list_folder(folder_)) {
+      const std::string name = path.filename().string();
+      if (name == "x.npy" || name == "X.npy") arrays.x = path;
+      if (name == "y.npy" || name == "Y.npy") arrays.y = path;
+      if (name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".npz")) {
+        hint = "; convert " + name + " with safetensors.torch.save_file or numpy.save";
+      }
+      if (name.ends_with(".safetensors") && !is_directory(path) && !add({path, path})) {
+        hint = "; " + name + " has neither tensor";
+      }
+    }
+    if (!arrays.x.empty() && !arrays.y.empty()) {
+      require(shards_.empty(), folder_.string(),
+              " holds both safetensors shards and x.npy and y.npy: keep one kind");
+      add(arrays);
+    } else if (arrays.x != arrays.y) {
+      hint = arrays.x.empty() ? "; x.npy is missing" : "; y.npy is missing";
+    }
+    require(
+        !shards_.empty(), folder_.string(),
+        " holds no cache: it needs .safetensors shards with tensors x and y, or x.npy and y.npy",
+        hint);
+  }
+
+  const std::filesystem::path& folder() const { return folder_; }
+  Index rows() const { return starts_.back(); }
+  Index width() const { return width_; }
+
+ private:
+  friend class CacheReader;
+
+  bool add(const detail::ShardFiles& files) {
+    const detail::Shard shard(files);
+    if (!shard.x) return false;
+    const Shape shape = shard.shape();
+    if (shards_.empty()) width_ = shape.width();
+    shards_.push_back(files);
+    require(shape.width() == width_, files.x.string(), " has width ", shape.width(), ", but ",
+            shards_.front().x.string(), " has ", width_);
+    starts_.push_back(rows() + shape.rows());
+    return true;
+  }
+
+  std::filesystem::path folder_;
+  std::vector<detail::ShardFiles> shards_;
+  std::vector<Index> starts_{0};  // each shard's first row, and then the total
+  Index width_ = 0;
+};
+
+/// Some rows of a cache, as [rows, d] on the host.
+struct Tokens {
+  Index rows = 0;
+  Index width = 0;
+  std::vector<float> x{};
+  std::vector<float> y{};
+};
+
+/// Reads a cache, which must outlive it, with one shard open at a time. Use one for each thread.
+class CacheReader {
+ public:
+  explicit CacheReader(const Cache& cache) : cache_(cache) {}
+
+  /// The result lasts until the next read. Ascending rows are fastest. A value that is not finite
+  /// is an error that names the file and the row within it.
+  const Tokens& read(std::span<const Index> rows) {
+    const Index d = cache_.width();
+    tokens_.rows = std::ssize(rows);
+    tokens_.width = d;
+    tokens_.x.resize(static_cast<std::size_t>(tokens_.rows * d));
+    tokens_.y.resize(tokens_.x.size());
+    const Index* row = rows.data();
+    for (Index done = 0, count = 1; done < tokens_.rows; done += count) {
+      open_shard_of(row[done]);
+      const Index most = std::min(tokens_.rows - done, end_ - row[done]);
+      count = 1;
+      while (count < most && row[done + count] == row[done] + count) ++count;
+      read_side(*shard_->x, "x", files_->x, row[done] - begin_, count, tokens_.x.data() + done * d);
+      read_side(*shard_->y, "y", files_->y, row[done] - begin_, count, tokens_.y.data() + done * d);
+    }
+    return tokens_;
+  }
+
+  /// use(tokens, first) for each piece of at most `piece` rows; `first` counts within `rows`.
+  template <class Use>
+  void for_each_piece(std::span<const Index> rows, std::size_t piece, const Use& use) {
+    for (std::size_t first = 0; first < rows.size(); first += piece) {
+      use(read(rows.subspan(first, std::min(piece, rows.size() - first))), first);
+    }
+  }
+
+ private:
+  void open_shard_of(Index row) {
+    if (begin_ <= row && row < end_) return;
+    require(0 <= row && row < cache_.rows(), cache_.folder().string(), " has ", cache_.rows(),
+            " rows, and no row ", row);
+    const auto next = std::upper_bound(cache_.starts_.begin(), cache_.starts_.end(), row);
+    end_ = begin_;
+    files_ = cache_.shards_.data() + (next - cache_.starts_.begin() - 1);
+    shard_.emplace(*files_);
+    require(shard_->x && shard_->shape().rows() == next[0] - next[-1] &&
+                shard_->shape().width() == cache_.width(),
+            files_->x.string(), " has changed since the cache was opened");
+    begin_ = next[-1];
+    end_ = next[0];
+  }
+
+  void read_side(const detail::Shard::Side& side, const char* name,
+                 const std::filesystem::path& file, Index first, Index count, float* out) const {
+    const Index d = cache_.width();
+    side.read(first, count, out);
+    float bad = 0;
+    for_each_row<EigenCpu>(1, count * d, detail::CountNonFinite{out, count * d, &bad});
+    if (bad == 0) return;
+    const Index at = std::find_if_not(out, out + count * d, detail::is_finite) - out;
+    detail::fail(file.string(), ": ", name, " is not finite at row ", first + at / d, ", column ",
+                 at % d, ", where it is ", out[at],
+                 ". Capture it again, in bf16 or fp32 if fp16 overflowed");
+  }
+
+  const Cache& cache_;
+  const detail::ShardFiles* files_ = nullptr;
+  std::optional<detail::Shard> shard_;
+  Index begin_ = 0;  // the open shard's rows
+  Index end_ = 0;
+  Tokens tokens_;
+};
+
+}  // namespace hyperexpert

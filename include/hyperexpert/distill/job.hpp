@@ -1,0 +1,168 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "hyperexpert/distill/budget.hpp"
+#include "hyperexpert/distill/layer_run.hpp"
+
+namespace hyperexpert {
+namespace detail {
+
+/// A job's layers, and which of them are this process's. Layers are dealt to the ranks in turn or,
+/// where there are more ranks than layers, ranks to the layers.
+struct Job {
+  std::vector<std::string> names;
+  Communicator group;  // the ranks that share this one's layers
+  std::vector<LayerJob> own;
+  Metadata settings;
+  Index width = 0;
+
+  /// Checks headers and folders, and writes nothing.
+  Job(const std::filesystem::path& cache, const std::filesystem::path& out,
+      const DistillOptions& options, DType dtype, const Communicator& world)
+      : names(layer_names(cache, options.layers)), settings(settings_of(options, dtype)) {
+    const int groups = std::min(world.size(), static_cast<int>(names.size()));
+    group = world.split(world.rank() % groups);
+    for (const std::string& name : options.budget ? names : std::vector<std::string>{}) {
+      settings["--layers"] += name + (name == names.back() ? "" : " ");
+    }
+    std::vector<Index> widths(names.size());
+    for (auto i = static_cast<std::size_t>(world.rank() % groups); i < names.size();
+         i += static_cast<std::size_t>(groups)) {
+      Cache opened(layer_path(cache, names[i]), options.npy);
+      Metadata all = settings;
+      all["cache"] = fingerprint(opened);
+      if (group.rank() == 0) widths[i] = opened.width();
+      own.push_back(
+          {i, names[i], std::move(opened), {layer_path(out, names[i]), options.run, all}});
+    }
+    world.sum(std::span(widths));
+    width = widths.front();
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      require(widths[i] == width, cache.string(), ": ", names[i], " has width ", widths[i],
+              ", but ", names.front(), " has ", width, "; the layers of one model have one width");
+    }
+  }
+
+  Index unfinished() const {
+    return std::count_if(own.begin(), own.end(),
+                         [](auto& layer) { return !layer.folder.finished(); });
+  }
+};
+
+/// Refuses a job that the memory or the disk cannot hold.
+template <class B, class T>
+void require_room(const Job& job, const std::filesystem::path& out, const DistillOptions& options,
+                  const Communicator& world) {
+  std::vector<Sizes> grid = size_grid(job.width, options);
+  const auto bytes = [&](std::size_t each) {
+    return total_parameters(students_of(grid, false)) *
+           static_cast<double>(options.baseline ? 2 * each : each);
+  };
+  const std::size_t state =
+      options.lean ? 2 * sizeof(T) : 2 * sizeof(Wide<T>) + sizeof(Wide<T>) - sizeof(T);
+  if (!options.budget || !options.c.empty() || !options.b.empty() || !options.r.empty()) {
+    require_memory<B>("an expert of these sizes", bytes(sizeof(T)));
+  }
+  if (options.budget) {
+    static_cast<void>(BudgetRange(job.width, std::ssize(job.names), options));
+    grid = {sizes_within(job.width, *options.budget / std::ssize(job.names), options)};
+  }
+  require_memory<B>("training experts of these sizes", bytes(2 * sizeof(T) + state));
+
+  // A checkpoint lies beside the one before it until it is whole.
+  const Index every = options.run.checkpoint_every;
+  const Index checkpoints = every > 0 ? std::min<Index>((options.steps - 1) / every, 2) : 0;
+  const auto d = static_cast<double>(job.width);
+  const double files = bytes(sizeof(T)) + (options.baseline ? 16 * d * d : 0) + 65536;
+  const double own =
+      files * static_cast<double>(job.unfinished()) +
+      bytes(sizeof(T) + state) * static_cast<double>(job.unfinished() > 0 ? checkpoints : 0);
+  const double all = world.sum(job.group.rank() == 0 ? own : 0);
+  if (world.rank() == 0) require_disk(out, all);
+}
+
+/// Each layer's parameters, from OUT/budget.json on a resume and otherwise from trial runs. None if
+/// it was asked to stop.
+template <class B, class T>
+std::optional<std::vector<Index>> plan_budget(const Job& job, const std::filesystem::path& out,
+                                              const DistillOptions& options,
+                                              const DistillCallbacks& callbacks,
+                                              const Communicator& world) {
+  if (job.names.size() == 1) return std::vector{*options.budget};
+  const std::filesystem::path file = out / "budget.json";
+  for (const Record& saved : options.run.resume ? read_metrics(file) : std::vector<Record>{}) {
+    require_same_settings(file.string(), saved.at("settings"), job.settings);
+    return saved.at("parameters").get<std::vector<Index>>();
+  }
+  const BudgetRange range(job.width, std::ssize(job.names), options);
+  std::vector<double> errors(2 * job.names.size());
+  bool stopped = false;
+  for (const LayerJob& layer : job.own) {
+    if (stopped || job.group.rank() > 0) break;
+    stopped = !run_trial<B, T>(layer, range, options, callbacks, &errors[2 * layer.index]);
+  }
+  if (world.any(stopped)) return std::nullopt;
+  world.sum(std::span(errors));
+  const std::vector<Index> shares = share_budget(*options.budget, range, errors);
+  if (world.rank() == 0) {
+    make_folder(out);
+    const Record plan{{"parameters", shares},
+                      {"trial_parameters", {range.least, range.most}},
+                      {"trial_errors", errors},
+                      {"settings", job.settings}};
+    write_file(file, plan.dump() + '\n');
+  }
+  return shares;
+}
+
+}  // namespace detail
+
+/// Trains an expert on a cache, or on each of a folder of layer_N caches, and writes
+/// expert.safetensors, metrics.jsonl and report.html to `out` or to its layer_N. All ranks of
+/// `world` call it. Returns false if `callbacks.should_stop` ended it early; it can then resume.
+template <class B, class T>
+bool distill(const std::filesystem::path& cache, const std::filesystem::path& out,
+             const DistillOptions& options = {}, const DistillCallbacks& callbacks = {},
+             const Communicator& world = {}) {
+  detail::check_options(options, dtype_of<T>);
+  const detail::Job job(cache, out, options, dtype_of<T>, world);
+  detail::require_room<B, T>(job, out, options, world);
+  const bool leads = job.group.rank() == 0;
+  for (const detail::LayerJob& layer : job.own) {
+    if (leads && !layer.folder.finished()) detail::scan_if_small(layer.cache);
+  }
+  world.barrier();
+  if (options.run.overwrite && leads) {
+    // All at once, or a resume would meet layers of the run before.
+    for (const detail::LayerJob& layer : job.own) layer.folder.discard();
+    if (world.rank() == 0) remove(out / "budget.json");
+  }
+
+  std::optional<std::vector<Index>> shares;
+  if (options.budget) shares = detail::plan_budget<B, T>(job, out, options, callbacks, world);
+  bool stopped = options.budget && !shares;
+  for (const detail::LayerJob& layer : job.own) {
+    if (layer.folder.finished()) callbacks.on_note(layer.label() + ": finished earlier");
+    if (layer.folder.finished() || stopped) continue;
+    const std::vector<detail::Student> students = detail::students_of(
+        shares ? std::vector{detail::sizes_within(job.width, shares->at(layer.index), options)}
+               : detail::size_grid(job.width, options),
+        options.baseline);
+    stopped = !detail::LayerRun<B, T>(layer, students, out, options, callbacks, job.group).run();
+  }
+  if (world.any(stopped)) return false;
+  if (world.rank() == 0 && !job.names.front().empty()) {
+    detail::job_report(read_distilled(out)).write(out / "report.html");
+  }
+  return true;
+}
+
+}  // namespace hyperexpert

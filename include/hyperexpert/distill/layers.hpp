@@ -1,0 +1,119 @@
+#pragma once
+
+// The layers of a job, and the checks that come before any work.
+
+#include <algorithm>
+#include <charconv>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <numeric>
+#include <string>
+#include <system_error>
+#include <vector>
+
+#include "hyperexpert/distill/cache.hpp"
+#include "hyperexpert/distill/split.hpp"
+#include "hyperexpert/distill/students.hpp"
+
+namespace hyperexpert::detail {
+
+/// The names of a folder's layer_N folders, by N.
+inline std::map<Index, std::string> layer_folders(const std::filesystem::path& folder) {
+  std::map<Index, std::string> found;
+  for (const std::filesystem::path& path : list_folder(folder)) {
+    const std::string name = path.filename().string();
+    if (!name.starts_with("layer_") || !is_directory(path)) continue;
+    Index number = 0;
+    const char* end = name.data() + name.size();
+    const auto parsed = std::from_chars(name.data() + 6, end, number);
+    if (parsed.ec != std::errc() || parsed.ptr != end) continue;
+    const auto [first, is_new] = found.emplace(number, name);
+    require(is_new, folder.string(), " holds both ", first->second, " and ", name, ": keep one");
+  }
+  return found;
+}
+
+/// The layers to train. A folder that is itself a cache has one, whose name is empty.
+inline std::vector<std::string> layer_names(const std::filesystem::path& cache,
+                                            const std::vector<Index>& wanted) {
+  const std::map<Index, std::string> found = layer_folders(cache);
+  std::vector<Index> numbers;
+  std::vector<std::string> names;
+  for (const auto& [number, name] : found) {
+    numbers.push_back(number);
+    if (wanted.empty() || std::count(wanted.begin(), wanted.end(), number) > 0)
+      names.push_back(name);
+  }
+  for (const Index number : wanted) {
+    require(found.contains(number), "--layers: ", cache.string(), " has no layer_", number,
+            found.empty() ? ", and no other layer_N folder" : "; its layers are " + spell(numbers));
+  }
+  return found.empty() ? std::vector<std::string>{""} : names;
+}
+
+/// folder/name, or the folder itself for the layer with no name.
+inline std::filesystem::path layer_path(const std::filesystem::path& folder,
+                                        const std::string& name) {
+  return name.empty() ? folder : folder / name;
+}
+
+/// Tells caches apart by their sizes and a sample of their values, wherever they lie.
+inline std::string fingerprint(const Cache& cache) {
+  require(cache.rows() >= Split::least_rows, cache.folder().string(), " has ", cache.rows(),
+          " tokens, but holding out a tenth needs at least ", Split::least_rows);
+  CacheReader reader(cache);
+  const Tokens& sample = reader.read(Split(cache.rows()).training_rows(256));
+  std::uint64_t hash = 0;
+  for (std::size_t i = 0; i < sample.x.size(); ++i) {
+    hash = random_bits(hash + bit_cast<std::uint32_t>(sample.x[i]),
+                       bit_cast<std::uint32_t>(sample.y[i]));
+  }
+  return concat(cache.rows(), " rows of width ", cache.width(), ", sample ", std::hex, hash);
+}
+
+/// Reads all of a cache that takes a second or so, for its values that are not finite. In a larger
+/// one, they show when training meets them.
+inline void scan_if_small(const Cache& cache) {
+  if (cache.rows() * cache.width() > (Index{1} << 28)) return;
+  CacheReader reader(cache);
+  const Index piece = ceil_div(1 << 16, cache.width());
+  std::vector<Index> rows;
+  for (Index first = 0; first < cache.rows(); first += piece) {
+    rows.resize(static_cast<std::size_t>(std::min(piece, cache.rows() - first)));
+    std::iota(rows.begin(), rows.end(), first);
+    reader.read(rows);
+  }
+}
+
+/// Checkpoints that are there already count as room, since the run replaces them.
+inline void require_disk(const std::filesystem::path& out, double bytes) {
+  std::filesystem::path existing = absolute(out);
+  while (!exists(existing)) existing = existing.parent_path();
+  require(is_directory(existing), "cannot write into ", out.string(), ": ", existing.string(),
+          " is not a folder");
+  auto room = static_cast<double>(space(existing).available);
+  if (bytes > room && exists(out)) {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(out)) {
+      std::error_code gone;  // another rank may just have removed it
+      const auto size = static_cast<double>(entry.file_size(gone));
+      if (!gone && entry.path().filename().string().find("checkpoint") != std::string::npos)
+        room += size;
+    }
+  }
+  require(bytes <= room, out.string(), ": the experts and checkpoints need ",
+          format_count(static_cast<Index>(bytes)), " bytes, but the disk has room for ",
+          format_count(static_cast<Index>(room)));
+}
+
+/// A layer that this process works on.
+struct LayerJob {
+  std::size_t index;  // among the job's layers
+  std::string name;
+  Cache cache;
+  RunFolder folder;
+
+  std::string label() const { return name.empty() ? "expert" : name; }
+};
+
+}  // namespace hyperexpert::detail

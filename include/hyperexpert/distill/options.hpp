@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "hyperexpert/distill/run_folder.hpp"
+#include "hyperexpert/io/npy.hpp"
+
+namespace hyperexpert {
+
+struct DistillOptions {
+  /// No value: the size follows d. Several: every combination trains, in one pass over the cache.
+  std::vector<Index> c{};
+  std::vector<Index> r{};
+  std::vector<Index> b{};
+  Index steps = 1500;  // for each layer
+  Index batch = 512;   // over all ranks
+  /// The peak rate of enc and b_fc, which the others' follow. By default 0.005 · √(128 / d).
+  std::optional<double> lr{};
+  std::uint64_t seed = 0;
+  bool normalize = false;  // GemmaHyperExpertOptions::normalize
+  bool baseline = false;   // also train a dense MLP of each size, and save the linear map
+  bool lean = false;       // AdamWOptions::lean
+  /// The most parameters over all layers. Trial runs share them out.
+  std::optional<Index> budget{};
+  std::vector<Index> layers{};  // none: all
+  Index buffer_mib = 128;       // the mixing buffer
+  NpyOptions npy{};
+  RunOptions run{};
+};
+
+struct DistillCallbacks {
+  /// Training begins, or resumes, with `step` of `steps` done.
+  std::function<void(const std::string& label, Index step, Index steps)> on_start = [](auto&&...) {
+  };
+  /// `step` steps are done. The loss is about 1 for the identity.
+  std::function<void(Index step, double loss)> on_step = [](auto&&...) {};
+  /// A sentence for the user.
+  std::function<void(const std::string& text)> on_note = [](auto&&...) {};
+  /// Asked at every step. True saves a checkpoint and ends the run.
+  std::function<bool()> should_stop = [] { return false; };
+};
+
+namespace detail {
+
+inline void check_options(const DistillOptions& options, DType dtype) {
+  for (const Index c : options.c) require_positive("distill", "--c", c);
+  for (const Index r : options.r) require_positive("distill", "--r", r);
+  for (const Index b : options.b) require_positive("distill", "--b", b);
+  for (const auto& [name, count] : {std::pair{"--steps", options.steps},
+                                    {"--batch", options.batch},
+                                    {"--buffer-mib", options.buffer_mib}}) {
+    require(0 < count && count <= INT32_MAX, "distill: ", name, " must be from 1 to ", INT32_MAX,
+            ", but is ", count);
+  }
+  const double lr = options.lr.value_or(1);
+  require(lr > 0 && std::isfinite(lr), "distill: --lr must be finite and above 0, but is ", lr);
+  require(!options.lean || dtype == DType::bf16, "distill: --lean needs --dtype bf16");
+  require(!options.budget || (options.c.size() + options.b.size() <= 1 && options.r.size() <= 1),
+          "distill: --budget chooses the sizes, so it takes at most one --r, and one --c or --b");
+}
+
+inline std::string spell(const std::vector<Index>& numbers) {
+  std::string text;
+  for (const Index number : numbers) text += (text.empty() ? "" : " ") + std::to_string(number);
+  return text.empty() ? "default" : text;
+}
+
+/// All options that the weights depend on, by their flags.
+inline Metadata settings_of(const DistillOptions& options, DType dtype) {
+  const auto flag = [](bool on) { return on ? "on" : "off"; };
+  return {{"--c", spell(options.c)},
+          {"--r", spell(options.r)},
+          {"--b", spell(options.b)},
+          {"--steps", std::to_string(options.steps)},
+          {"--batch", std::to_string(options.batch)},
+          {"--lr", options.lr ? Record(*options.lr).dump() : "default"},
+          {"--seed", std::to_string(options.seed)},
+          {"--dtype", dtype == DType::bf16   ? "bf16"
+                      : dtype == DType::fp32 ? "fp32"
+                                             : "fp64"},
+          {"--normalize", flag(options.normalize)},
+          {"--baseline", flag(options.baseline)},
+          {"--lean", flag(options.lean)},
+          {"--budget", options.budget ? std::to_string(*options.budget) : "none"},
+          {"--buffer-mib", std::to_string(options.buffer_mib)}};
+}
+
+}  // namespace detail
+}  // namespace hyperexpert
