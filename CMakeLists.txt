@@ -9,6 +9,7 @@ project(hyperexpert VERSION ${version} LANGUAGES CXX
 option(HYPEREXPERT_BUILD_EXAMPLES "Build the example programs" ${PROJECT_IS_TOP_LEVEL})
 option(HYPEREXPERT_BUILD_TESTS "Build the tests" OFF)
 option(HYPEREXPERT_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(HYPEREXPERT_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(HYPEREXPERT_WITH_MPI "Use MPI where it is found" ON)
 option(HYPEREXPERT_WARNINGS_AS_ERRORS "Fail our own programs' builds on a warning" OFF)
 
@@ -24,6 +25,10 @@ if(hyperexpert_problem)
 endif()
 if(HYPEREXPERT_WITH_MPI)
   hyperexpert_add_mpi_target(GLOBAL)
+endif()
+
+if(HYPEREXPERT_INSTALL)
+  include(cmake/Install.cmake)
 endif()
 
 include(cmake/Programs.cmake)
