@@ -21,5 +21,6 @@
 #include "hyperexpert/ops/sum.hpp"
 #include "hyperexpert/optim/adamw.hpp"
 #include "hyperexpert/optim/clip.hpp"
+#include "hyperexpert/optim/muon.hpp"
 #include "hyperexpert/optim/schedule.hpp"
 #include "hyperexpert/optim/sgd.hpp"

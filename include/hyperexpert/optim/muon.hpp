@@ -1,0 +1,204 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/ops/reduce.hpp"
+#include "hyperexpert/optim/adamw.hpp"
+
+namespace hyperexpert {
+
+struct MuonOptions {
+  double lr = 1e-3;
+  double weight_decay = 0.1;
+  double momentum = 0.95;
+  bool nesterov = true;
+  Index ns_steps = 5;  // of the Newton-Schulz iteration
+  std::vector<ParameterGroup> groups{};
+  /// Picks matrices that AdamW should train after all, as suits embeddings and output heads.
+  std::function<bool(std::string_view name, const Shape& shape)> use_adamw{};
+  double beta1 = 0.9;  // AdamW's
+  double beta2 = 0.999;
+  double eps = 1e-8;
+};
+
+namespace detail {
+
+/// Updates the momentum, and writes the direction to orthogonalise.
+template <class T>
+struct MuonDirection {
+  const T* gradient;
+  Wide<T>* velocity;
+  Wide<T>* direction;
+  Wide<T> momentum;
+  bool nesterov;
+
+  HX_KERNEL void operator()(Index i) const {
+    const Wide<T> next = momentum * velocity[i] + widen(gradient[i]);
+    velocity[i] = next;
+    direction[i] = select(nesterov, widen(gradient[i]) + momentum * next, next);
+  }
+};
+
+template <class A>
+struct MuonEnergy {
+  const A* direction;
+  HX_KERNEL A operator()(Index i) const { return direction[i] * direction[i]; }
+};
+
+/// A Frobenius norm of 1 brings all singular values into the range where the iteration converges.
+template <class T>
+struct MuonNormalize {
+  T* out;
+  const Wide<T>* direction;
+  const Wide<T>* energy;
+
+  HX_KERNEL void operator()(Index i) const {
+    const auto least = static_cast<Wide<T>>(1e-14);
+    out[i] = static_cast<T>(direction[i] / square_root(select(*energy < least, least, *energy)));
+  }
+};
+
+/// square = 3.4445 I − 4.775 gram + 2.0315 square: Keller Jordan's quintic, which lifts small
+/// singular values quickly and leaves all of them near 1.
+template <class T>
+struct MuonPolynomial {
+  const T* gram;
+  T* square;
+  Index size;
+
+  HX_KERNEL void operator()(Index row, Index column) const {
+    using A = Wide<T>;
+    const Index i = row * size + column;
+    square[i] = static_cast<T>(select(row == column, static_cast<A>(3.4445), A{0}) -
+                               static_cast<A>(4.775) * widen(gram[i]) +
+                               static_cast<A>(2.0315) * widen(square[i]));
+  }
+};
+
+template <class T>
+struct MuonUpdate {
+  Weights<T> weights;
+  const T* step;
+  Wide<T> keep;
+  Wide<T> rate;
+
+  HX_KERNEL void operator()(Index i) const {
+    weights.set(i, keep * weights.get(i) - rate * widen(step[i]));
+  }
+};
+
+/// Iterates on x[rows, columns], over the Gram matrix of its shorter side. The result is scratch.
+template <class B, class T>
+const T* orthogonalize(Recorder<B>& scratch, T* x, Index rows, Index columns, Index steps) {
+  const Index side = smaller(rows, columns);
+  const bool wide = rows <= columns;
+  T* gram = workspace<T>(scratch, side * side);
+  T* factor = workspace<T>(scratch, side * side);
+  T* next = workspace<T>(scratch, rows * columns);
+  for (Index step = 0; step < steps; ++step, std::swap(x, next)) {
+    multiply_matrices<B>(Product<T>{
+        side, side, wide ? columns : rows, {x, columns, !wide}, {x, columns, wide}, gram, side});
+    const Factor<T> square = matrix(gram, side);
+    multiply_matrices<B>(Product<T>{side, side, side, square, square, factor, side});
+    for_each_cell<B>(side, side, MuonPolynomial<T>{gram, factor, side});
+    const Factor<T> by = matrix(factor, side);
+    const Factor<T> old = matrix(x, columns);
+    multiply_matrices<B>(
+        Product<T>{rows, columns, side, wide ? by : old, wide ? old : by, next, columns});
+  }
+  return x;
+}
+
+template <class B, class T>
+class MuonUpdater final : public Updater {
+ public:
+  void add(Trained<B, T> trained, const MuonOptions& options) {
+    options_ = options;
+    Tensor<B, A> velocity(trained.parameter.shape());
+    entries_.emplace_back(std::move(trained), std::move(velocity));
+  }
+
+  void zero_grad() override {
+    for (auto& [trained, velocity] : entries_) trained.parameter.zero_grad();
+  }
+
+  void step(double lr) override {
+    for (auto& [trained, velocity] : entries_) {
+      if (trained.parameter.has_grad()) update(trained, velocity, lr * trained.lr_scale);
+    }
+  }
+
+  void expose(OptimizerState& state) override {
+    for (auto& [trained, velocity] : entries_) {
+      trained.expose(state);
+      state.tensors.emplace_back(trained.name + ".momentum", velocity);
+    }
+  }
+
+ private:
+  using A = Wide<T>;
+
+  void update(Trained<B, T>& trained, Tensor<B, A>& velocity, double lr) const {
+    Recorder<B>& scratch = inference_recorder<B>();
+    const Scope<B> scope(scratch);
+    const Index size = velocity.size();
+    const Index rows = velocity.shape()[0];
+    const Index columns = velocity.shape()[1];
+    A* direction = workspace<A>(scratch, size);
+    A* energy = workspace<A>(scratch, 1);
+    T* x = workspace<T>(scratch, size);
+    ++trained.steps;
+    for_each_element<B>(
+        size, MuonDirection<T>{trained.parameter.grad().data(), velocity.mutable_data(), direction,
+                               static_cast<A>(options_.momentum), options_.nesterov});
+    sum_elements(scratch, size, MuonEnergy<A>{direction}, 1, energy);
+    for_each_element<B>(size, MuonNormalize<T>{x, direction, energy});
+    const T* step = orthogonalize(scratch, x, rows, columns, options_.ns_steps);
+    const double rate = lr * 0.2 * std::sqrt(static_cast<double>(std::max(rows, columns)));
+    for_each_element<B>(
+        size, MuonUpdate<T>{trained.weights(), step, static_cast<A>(1 - lr * trained.weight_decay),
+                            static_cast<A>(rate)});
+  }
+
+  MuonOptions options_;
+  std::vector<std::pair<Trained<B, T>, Tensor<B, A>>> entries_;
+};
+
+}  // namespace detail
+
+/// Muon for matrices [rows, columns], and AdamW for all other parameters, at one rate:
+///
+///   m = momentum · m + g,  o = orthogonalize(g + momentum · m), or of m without `nesterov`
+///   p = (1 − lr · decay) p − lr · 0.2 √max(rows, columns) · o
+///
+/// That is PyTorch's Muon with adjust_lr_fn="match_rms_adamw", but iterating in the model's type.
+class Muon : public Optimizer {
+ public:
+  using Options = MuonOptions;
+
+  template <class M>
+  explicit Muon(const M& model, const Options& options = {}) : Optimizer("Muon", options.lr) {
+    detail::require_fraction("Muon", "momentum", options.momentum);
+    detail::require_positive("Muon", "ns_steps", options.ns_steps);
+    detail::require_fraction("Muon", "beta1", options.beta1);
+    detail::require_fraction("Muon", "beta2", options.beta2);
+    detail::require_rate("Muon", "eps", options.eps);
+    const AdamWOptions adam{.beta1 = options.beta1, .beta2 = options.beta2, .eps = options.eps};
+    collect(model, options, 1, [&]<class B, class T>(detail::Trained<B, T> trained) {
+      const Shape shape = trained.parameter.shape();
+      if (shape.rank() == 2 && !(options.use_adamw && options.use_adamw(trained.name, shape))) {
+        return updater<detail::MuonUpdater<B, T>>().add(std::move(trained), options);
+      }
+      updater<detail::ElementwiseUpdater<B, T, detail::AdamRule<B, T>>>().add(std::move(trained),
+                                                                              adam);
+    });
+  }
+};
+
+}  // namespace hyperexpert
