@@ -15,3 +15,7 @@ hyperexpert_suite(io io/safetensors.cpp io/npy.cpp io/weights.cpp io/checkpoint.
 find_package(Threads REQUIRED)
 target_link_libraries(test_io PRIVATE Threads::Threads)
 add_subdirectory(mpi)
+
+hyperexpert_suite(distill distill/cache.cpp distill/stream.cpp distill/fitting.cpp distill/report.cpp
+                  optim/muon.cpp)
+target_link_libraries(test_distill PRIVATE Threads::Threads)

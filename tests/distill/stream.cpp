@@ -1,0 +1,79 @@
+#include "distill/caches.hpp"
+
+BOOST_FIXTURE_TEST_SUITE(stream, caches::Folder)
+
+using namespace caches;
+
+/// The tokens of one epoch, in the order in which training meets them.
+std::vector<Index> epoch(const hx::detail::TokenOrder& order, Index tokens, Index number) {
+  std::vector<Index> met(static_cast<std::size_t>(tokens), -1);
+  const Index first = number * tokens;
+  for (Index w = order.window_of(first); w < order.window_of(first + tokens); ++w) {
+    for (const auto [token, position] : order.visits(w)) {
+      met.at(static_cast<std::size_t>(position - first)) = token;
+    }
+  }
+  return met;
+}
+
+BOOST_AUTO_TEST_CASE(an_epoch_meets_every_token_once) {
+  for (const auto& [tokens, limit] : {std::pair{1, 1},
+                                      {9, 1},
+                                      {9, 100},
+                                      {1000, 64},
+                                      {5003, 2049},
+                                      {40'001, 17'000},
+                                      {7, 1 << 20}}) {
+    const hx::detail::TokenOrder order(tokens, limit, 3);
+    BOOST_TEST(order.window_size() <= limit);
+    std::vector<Index> met = epoch(order, tokens, 5);
+    std::sort(met.begin(), met.end());
+    BOOST_TEST((met == all_rows(tokens)));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_batch_draws_on_the_whole_cache_and_parts_neighbours) {
+  constexpr Index tokens = 100'000;
+  const std::vector<Index> met = epoch({tokens, 16'384, 1}, tokens, 0);
+  BOOST_TEST((met != epoch({tokens, 16'384, 1}, tokens, 1)));
+  BOOST_TEST((met != epoch({tokens, 16'384, 2}, tokens, 0)));
+  std::vector<Index> batch(met.begin(), met.begin() + 512);
+  std::sort(batch.begin(), batch.end());
+  int neighbours = 0;
+  for (std::size_t i = 1; i < batch.size(); ++i) {
+    neighbours += batch[i] == batch[i - 1] + 1 ? 1 : 0;
+    BOOST_TEST(batch[i] - batch[i - 1] < tokens / 40);
+  }
+  BOOST_TEST(neighbours < 512 / 16);
+}
+
+BOOST_AUTO_TEST_CASE(any_share_from_any_step_is_part_of_one_sequence_of_training_rows) {
+  const hx::Cache source = cache(table(100, 2, [](Index row, Index) { return row; }),
+                                 table(100, 2, [](Index row, Index) { return 3 * row; }), 17);
+  const hx::detail::Scaling unscaled(2);
+  const auto read = [&](Index begin, Index end, Index first_step) {
+    hx::detail::TokenStream<float> tokens(source, unscaled,
+                                          {7, 16 * 2 * 4, 9, begin, end, first_step, 20});
+    const auto batch = hx::detail::Batch<B, float>::uninitialized(end - begin, 2);
+    std::vector<Index> rows;
+    for (Index step = first_step; step < 20; ++step) {
+      tokens.next(batch);
+      for (Index i = 0; i < end - begin; ++i) {
+        rows.push_back(static_cast<Index>(batch.input.data()[2 * i]));
+        BOOST_TEST(batch.target.data()[2 * i + 1] == 2 * batch.input.data()[2 * i]);
+      }
+    }
+    return rows;
+  };
+  std::vector<Index> whole = read(0, 9, 0);
+  std::vector<Index> share;
+  for (std::size_t at = std::size_t{9} * 13; at < whole.size(); ++at) {
+    if (at % 9 >= 6) share.push_back(whole[at]);
+  }
+  BOOST_TEST(read(6, 9, 13) == share);
+  whole.resize(90);
+  std::sort(whole.begin(), whole.end());
+  BOOST_TEST(whole == hx::Split(100).training_rows(100));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
