@@ -13,8 +13,8 @@
 
 /// A function takes on its caller's instruction set only where it is inlined. clang inlines what is
 /// marked, one level at a time. g++ flattens a whole kernel from its top, and a forced inline on
-/// the way would stop it.
-#if defined(__clang__) || defined(__CUDA_ARCH__)
+/// the way would stop it. At -O0 clang would also emit the half-inlined steps, and crash on them.
+#if (defined(__clang__) && defined(__OPTIMIZE__)) || defined(__CUDA_ARCH__)
 #define HX_INLINE inline __attribute__((always_inline, flatten))
 #else
 #define HX_INLINE inline
