@@ -113,6 +113,7 @@ BOOST_AUTO_TEST_CASE(bad_files_are_named_with_their_cause) {
       {"<!DOCTYPE html><html>", "web page"},
       {"\x1f\x8b\x08..........", "gzip"},
       {"some plain text, long enough", "not a safetensors file"},
+      {"```json\n{\"weight_map\": {}}\n```", "starts with '```json?{'"},
       {good + "!", "1 trailing bytes"},
       {bytes<std::uint64_t>({~0ULL}) + "{}", "the limit is 100000000"},
       {header(x + ','), "not valid JSON"},

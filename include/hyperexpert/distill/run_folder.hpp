@@ -96,6 +96,7 @@ class RunFolder {
     Record result{{"event", "result"}};
     result.update(figures);
     result["settings"] = settings_;
+    remove(detail::partial_path(checkpoint()));  // of a run that was killed while it saved
     log.write(result);
     remove(checkpoint());
   }

@@ -9,8 +9,13 @@
 
 namespace hyperexpert::detail {
 
-/// A file that takes its name only once it is complete and on disk. Until then it is
-/// `.NAME.partial`: always the same name, so the next writer reuses what a killed one left.
+/// Where a file is written. It is always the same, so the next writer reuses what a killed one
+/// left.
+inline std::filesystem::path partial_path(const std::filesystem::path& path) {
+  return path.parent_path() / ('.' + path.filename().string().substr(0, 200) + ".partial");
+}
+
+/// A file that takes its name only once it is complete and on disk.
 class AtomicFile {
  public:
   explicit AtomicFile(const std::filesystem::path& path) : name_(path.string()) {
@@ -21,8 +26,7 @@ class AtomicFile {
     require(!error, name_, ": cannot write it: ", error.message());
     require(target_.has_filename() && (!exists || S_ISREG(old.st_mode)), name_,
             ": cannot write it: this is a folder or a device, not a file");
-    partial_ = target_;
-    partial_.replace_filename('.' + target_.filename().string().substr(0, 200) + ".partial");
+    partial_ = partial_path(target_);
     while (!claim_partial()) {
     }
     if (exists) ::fchmod(descriptor_.get(), (old.st_mode & 0777) | S_IWUSR);

@@ -83,7 +83,11 @@ inline SafetensorsContents parse_safetensors(const std::shared_ptr<const InputFi
     file->refuse_lookalikes();
     if (head.starts_with("\x93NUMPY")) file->refuse("this is a .npy file; open it with hx::Npy");
     file->require_size(prefix + 2);
-    if (!opens_json) file->refuse("this is not a safetensors file: it has no JSON header");
+    const auto is_text = [](char letter) { return letter >= '\t' && letter <= '~'; };
+    if (!opens_json || std::all_of(head.begin(), head.end(), is_text)) {
+      file->refuse("this is not a safetensors file, nor an index in plain JSON: it starts with ",
+                   quote(head));
+    }
   }
   const Json header = read_json(*file, "the header", prefix, length);
 

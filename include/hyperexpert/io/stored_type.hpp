@@ -95,8 +95,9 @@ Index convert_values(To* __restrict to, const From* __restrict from, Index count
     constexpr Index lanes = 16;  // at -O2, g++ vectorises only loops of a known length
     Index i = 0;
     for (; i + lanes <= count; i += lanes) {
-      for (Index j = 0; j < lanes; ++j)
-        to[i + j] = static_cast<To>(static_cast<float>(from[i + j]));
+      float wide[lanes];
+      for (Index j = 0; j < lanes; ++j) wide[j] = from[i + j];
+      for (Index j = 0; j < lanes; ++j) to[i + j] = static_cast<To>(wide[j]);
     }
     for (; i < count; ++i) to[i] = static_cast<To>(static_cast<float>(from[i]));
   }
