@@ -12,11 +12,13 @@ namespace detail {
 
 /// From the tensors, because a plain state dict has no metadata. It counts elements and leaves
 /// shapes to `load`, which can then say that a weight is transposed.
-inline GemmaHyperExpertOptions expert_options(const Safetensors& file) {
+inline GemmaHyperExpertOptions expert_options(const Safetensors& file,
+                                              const std::string& prefix = "") {
   require_known_version(file);
   std::map<std::string, Index> sizes;
   for (const std::string& name : file.names()) {
-    if (stored(file, name).type.is_float()) sizes[unwrapped(name)] = file.shape(name).size();
+    if (!stored(file, name).type.is_float() || !name.starts_with(prefix)) continue;
+    sizes[unwrapped(name.substr(prefix.size()))] = file.shape(name).size();
   }
   const auto size = [&](const std::string& name) {
     if (file.contains(name)) stored(file, name).require_readable(DType::fp32);

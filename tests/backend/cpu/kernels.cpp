@@ -1,0 +1,146 @@
+#include "hyperexpert/micro_deepseek.hpp"
+#include "support/products.hpp"
+
+BOOST_AUTO_TEST_SUITE(cpu_kernels)
+
+using B = hx::EigenCpu;
+namespace cpu = hx::detail::cpu;
+
+/// Sizes on both sides of every tile, block and thread boundary, and random ones.
+template <class T, class Out, class Run>
+void check_ragged_products(std::string_view kernel, const Run& run) {
+  hx::Rng rng(5);
+  std::vector<std::array<hx::Index, 3>> sizes{{6, 64, 512},   {12, 128, 513}, {7, 300, 1101},
+                                              {1040, 33, 9},  {13, 1570, 17}, {18, 1600, 530},
+                                              {1, 16500, 3},  {4, 70, 700},   {1, 1, 1},
+                                              {96, 160, 130}, {530, 5, 260},  {8, 32, 2100}};
+  for (int i = 0; i < 20; ++i)
+    sizes.push_back({1 + rng.below(30), 1 + rng.below(150), 1 + rng.below(70)});
+  for (const auto& [m, n, k] : sizes) {
+    for (int layout = 0; layout < 6; ++layout) {
+      const support::ProductCase<B, T, Out> each(m, n, k, rng);
+      run(each.product);
+      each.check(kernel);
+    }
+  }
+}
+
+struct RestoreSettings {
+  hx::CpuIsa isa = hx::cpu_isa();
+  int threads = hx::cpu_threads();
+
+  ~RestoreSettings() {  // NOLINT(bugprone-exception-escape): both values are known to be valid
+    hx::limit_cpu_isa(isa);
+    hx::set_cpu_threads(threads);
+  }
+};
+
+/// A training step's outputs and gradients, over every kernel that a model uses.
+template <class T>
+std::vector<double> model_step() {
+  hx::Rng rng(8);
+  hx::MicroDeepSeek<B, T> model(
+      {.vocab_size = 37, .block_size = 70, .n_head = 2, .n_embd = 38, .num_experts = 2}, rng);
+  model.splice(1, hx::GemmaHyperExpert<B, T>({.d = 38, .c = 35, .r = 3, .b = 41}, rng));
+  std::vector<std::int32_t> tokens(3 * 70UL);
+  for (auto& token : tokens) token = static_cast<std::int32_t>(rng.below(37));
+  const hx::Tensor<B, std::int32_t> ids({3, 70}, tokens);
+  hx::AdamW optimizer(model, {.eps = 1e-3});
+  hx::Tape<B, model.tape_nodes(2)> tape;
+  std::vector<double> results;
+  for (int step = 0; step < 2; ++step) {
+    tape.clear();
+    optimizer.zero_grad();
+    const auto out = model(tape, ids, ids);
+    tape.backward(out.loss);
+    optimizer.step();
+    results = support::values(out.logits);
+  }
+  hx::for_each_parameter(model, [&](std::string_view, auto& parameter) {
+    for (const double value : support::values(parameter.grad())) results.push_back(value);
+  });
+  return results;
+}
+
+template <class T>
+void check_isa_in(hx::CpuIsa isa) {
+  const RestoreSettings restore;
+  hx::limit_cpu_isa(hx::CpuIsa::portable);
+  const auto portable = model_step<T>();
+  hx::limit_cpu_isa(isa);
+  BOOST_TEST(support::distance(model_step<T>(), portable) < support::tolerance<T>(2.5e-2));
+  for (const int threads : {1, 4}) {
+    hx::set_cpu_threads(threads);
+    check_ragged_products<T, T>(to_string(isa), hx::multiply_matrices<B, T, T>);
+  }
+  check_ragged_products<T, hx::Wide<T>>(to_string(isa), cpu::serial_product<T, hx::Wide<T>>);
+}
+
+void check_isa(hx::CpuIsa isa) {
+  check_isa_in<float>(isa);
+  check_isa_in<hx::bfloat16>(isa);
+}
+
+auto needs(hx::CpuIsa isa) {
+  return boost::unit_test::precondition([isa](boost::unit_test::test_unit_id) {
+    boost::test_tools::assertion_result result(cpu::supported_isa() >= isa);
+    result.message() << "this CPU has no " << to_string(isa);
+    return result;
+  });
+}
+
+BOOST_AUTO_TEST_CASE(portable) {
+  check_isa(hx::CpuIsa::portable);
+  check_ragged_products<double, double>("double", hx::multiply_matrices<B, double, double>);
+}
+BOOST_AUTO_TEST_CASE(avx2, *needs(hx::CpuIsa::avx2)) { check_isa(hx::CpuIsa::avx2); }
+BOOST_AUTO_TEST_CASE(avx512, *needs(hx::CpuIsa::avx512)) { check_isa(hx::CpuIsa::avx512); }
+BOOST_AUTO_TEST_CASE(avx512_bf16, *needs(hx::CpuIsa::avx512_bf16)) {
+  check_isa(hx::CpuIsa::avx512_bf16);
+}
+
+#ifdef HX_X86
+
+/// AVX-512's tile in plain C++, so that its packing and blocking are tested on any AVX2 machine.
+template <bool Pairs>
+struct WideTile : cpu::Plain<float, cpu::Avx512::lanes> {
+  static constexpr int tile_vectors = cpu::Avx512::tile_vectors;
+  static constexpr int block_columns = cpu::Avx512::block_columns;
+  static constexpr bool pairs = Pairs;
+
+  static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
+    using Halves = std::array<hx::bfloat16, 2>;
+    for (int i = 0; i < lanes; ++i) {
+      const auto x = hx::detail::bit_cast<Halves>(a.lane[i]);
+      const auto y = hx::detail::bit_cast<Halves>(b.lane[i]);
+      sum.lane[i] += Pairs ? x[0] * y[0] + x[1] * y[1] : a.lane[i] * b.lane[i];
+    }
+  }
+};
+
+BOOST_AUTO_TEST_CASE(avx512_layouts_in_plain_code, *needs(hx::CpuIsa::avx2)) {
+  using Half = hx::bfloat16;
+  check_ragged_products<float, float>("wide",
+                                      cpu::PackedProduct<WideTile<false>, float, float>::run);
+  check_ragged_products<Half, Half>("pairs", cpu::PackedProduct<WideTile<true>, Half, Half>::run);
+  check_ragged_products<Half, float>("pairs", cpu::PackedProduct<WideTile<true>, Half, float>::run);
+}
+
+#endif
+
+BOOST_AUTO_TEST_CASE(a_step_repeats_bit_for_bit) {
+  BOOST_TEST((model_step<float>() == model_step<float>()));
+}
+
+BOOST_AUTO_TEST_CASE(eigen_and_span_views_share_memory) {
+  hx::RowMajorMatrix<float> source{{1, 2, 3}, {4, 5, 6}};
+  auto view = hx::view_eigen(source);
+  const auto copy = hx::from_eigen(source.transpose());
+  hx::as_mutable_eigen(view)(1, 0) = 9;
+  view.mutable_span()[0] = 8;
+  BOOST_TEST(source(1, 0) + source(0, 0) == 17);
+  BOOST_TEST(support::values(copy.span()) == (std::vector<double>{1, 4, 2, 5, 3, 6}));
+  BOOST_TEST(static_cast<float>(hx::as_eigen(hx::cast<hx::bfloat16>(copy))(2, 1)) == 6);
+}
+
+BOOST_AUTO_TEST_SUITE_END()

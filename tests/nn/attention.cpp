@@ -1,0 +1,133 @@
+#include "support/gradient_check.hpp"
+
+BOOST_AUTO_TEST_SUITE(attention)
+
+using B = support::Backend;
+using hx::Index;
+using support::check_error;
+using support::relative_error;
+using support::values;
+using List = std::vector<double>;
+
+/// Attention by its definition, on q, k and v [time, heads · dim].
+struct Plain {
+  List out, dq, dk, dv;
+
+  Plain(const List& q, const List& k, const List& v, const List& dy, Index time, Index heads,
+        Index dim, const hx::detail::DropoutMask& mask)
+      : out(q.size()), dq(q.size()), dk(q.size()), dv(q.size()) {
+    const double scale = 1 / std::sqrt(static_cast<double>(dim));
+    for (Index row = 0; row < heads * time; ++row) {
+      const Index query = row % time;
+      const auto at = [&](Index position, Index i) {
+        return (position * heads + row / time) * dim + i;
+      };
+      const auto dot = [&](const List& a, const List& b, Index key) {
+        double sum = 0;
+        for (Index i = 0; i < dim; ++i) sum += a[at(query, i)] * b[at(key, i)];
+        return sum;
+      };
+      List p(query + 1);
+      double total = 0;
+      for (Index key = 0; key <= query; ++key) total += p[key] = std::exp(scale * dot(q, k, key));
+      double mean = 0;
+      for (Index key = 0; key <= query; ++key)
+        mean += p[key] / total * mask.factor<double>(row, key) * dot(dy, v, key);
+      for (Index key = 0; key <= query; ++key) {
+        const double kept = mask.factor<double>(row, key);
+        const double d_score = scale * p[key] / total * (kept * dot(dy, v, key) - mean);
+        for (Index i = 0; i < dim; ++i) {
+          out[at(query, i)] += p[key] / total * kept * v[at(key, i)];
+          dv[at(key, i)] += p[key] / total * kept * dy[at(query, i)];
+          dq[at(query, i)] += d_score * k[at(key, i)];
+          dk[at(key, i)] += d_score * q[at(query, i)];
+        }
+      }
+    }
+  }
+};
+
+BOOST_AUTO_TEST_CASE_TEMPLATE(tiles_give_the_plain_result, T, support::Scalars) {
+  hx::Rng rng(1);
+  for (const auto [time, heads, dim] : {std::array<Index, 3>{3, 3, 2}, {70, 2, 33}, {300, 1, 5}}) {
+    for (const auto mask : {hx::detail::DropoutMask{}, {7, 1 << 28, 4.0 / 3}}) {
+      hx::Tape<B, 3> tape;
+      const hx::Shape shape{time, heads * dim};
+      const auto draw = [&] { return tape.watch(hx::randn<B, T>(shape, rng)); };
+      const auto q = draw();
+      const auto k = draw();
+      const auto v = draw();
+      const auto dy = draw().detach();
+      const auto y = hx::detail::attention(tape, q, k, v, heads, mask);
+      tape.backward(hx::sum(tape, hx::multiply(tape, y, dy)));
+      const Plain plain(values(q), values(k), values(v), values(dy), time, heads, dim, mask);
+      const double limit = support::tolerance<T>(2.5e-2);
+      BOOST_TEST(relative_error(y, plain.out) < limit);
+      BOOST_TEST(relative_error(q.grad(), plain.dq) < limit);
+      BOOST_TEST(relative_error(k.grad(), plain.dk) < limit);
+      BOOST_TEST(relative_error(v.grad(), plain.dv) < limit);
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(very_low_scores_still_share_the_weight) {
+  hx::Recorder<B> tape;
+  const auto column = [&](float a, float b, float c) {
+    return tape.use(hx::Tensor<B, float>({3, 1}, {a, b, c}));
+  };
+  const auto y =
+      hx::detail::attention(tape, column(1, 1, 1), column(-1e5, -1e5, 0), column(2, 4, 100), 1, {});
+  BOOST_TEST(values(y) == (List{2, 3, 100}));
+}
+
+BOOST_AUTO_TEST_CASE(the_layer_passes_the_gradient_check_with_dropout) {
+  hx::Rng rng(2);
+  hx::CausalSelfAttention<B, double> layer({.n_embd = 4, .n_head = 2, .block_size = 5}, rng);
+  auto inputs = support::scramble(layer, rng);
+  const auto x = inputs.emplace_back(support::random_weights({2, 5, 4}, rng));
+  support::check_gradients(inputs, [&](support::Recorder& tape) {
+    hx::Rng same(3);
+    layer.attn_drop = hx::Dropout<B, double>({.p = 0.3}, same);
+    layer.resid_drop = hx::Dropout<B, double>({.p = 0.3}, same);
+    return layer(tape, x);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(dropout_drops_its_share_anew_and_only_in_training) {
+  hx::Rng rng(4);
+  const hx::Dropout<B, float> drop({.p = 0.25}, rng);
+  const auto ones = hx::full<B, float>({100, 100}, 1);
+  hx::Tape<B, 1> tape;
+  const List first = values(drop(tape, ones));
+  const List second = values(drop(tape, ones));
+  int dropped = 0;
+  int in_both_calls = 0;
+  int with_the_row_below = 0;
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    dropped += first[i] == 0 ? 1 : 0;
+    in_both_calls += first[i] + second[i] == 0 ? 1 : 0;
+    with_the_row_below += first[i] + first[(i + 100) % first.size()] == 0 ? 1 : 0;
+  }
+  BOOST_TEST(std::abs(dropped - 2500) < 170);  // four standard deviations
+  BOOST_TEST(std::abs(in_both_calls - 625) < 100);
+  BOOST_TEST(std::abs(with_the_row_below - 625) < 120);
+  BOOST_TEST(*std::max_element(first.begin(), first.end()) == 4.0F / 3);
+
+  BOOST_TEST(values(hx::Dropout<B, float>({.p = 1}, rng)(tape, ones)) == List(10'000, 0));
+  BOOST_TEST(values(drop(ones)) == values(ones));
+  tape.set_training(false);
+  BOOST_TEST(values(drop(tape, ones)) == values(ones));
+}
+
+BOOST_AUTO_TEST_CASE(mistakes_are_named) {
+  using Layer = hx::CausalSelfAttention<B, float>;
+  hx::Rng rng(5);
+  const Layer layer({.n_embd = 4, .n_head = 2, .block_size = 5}, rng);
+  check_error([&] { layer(hx::Tensor<B, float>({1, 6, 4})); }, {"6 tokens", "block_size is 5"});
+  check_error([&] { layer(hx::Tensor<B, float>({4})); }, {"[4]", "time"});
+  check_error([&] { Layer({.n_embd = 10, .n_head = 4, .block_size = 5}, rng); },
+              {"10", "4", "divide"});
+  check_error([&] { hx::Dropout<B, float>({.p = 1.5}, rng); }, {"1.5"});
+}
+
+BOOST_AUTO_TEST_SUITE_END()

@@ -1,0 +1,83 @@
+#pragma once
+
+#include "support/check.hpp"
+
+namespace support {
+
+/// A random product in padded matrices, and its result by the definition. The values are small
+/// integers, so every order of summing gives the same result, and a wrong index shows exactly.
+template <class B, class T, class Out>
+class ProductCase {
+ public:
+  ProductCase(hx::Index m, hx::Index n, hx::Index k, hx::Rng& rng) {
+    const auto flip = [&] { return rng.below(2) == 1; };
+    const bool a_flipped = flip();
+    const bool b_flipped = flip();
+    const hx::Index a_stride = (a_flipped ? m : k) + rng.below(3);
+    const hx::Index b_stride = (b_flipped ? k : n) + rng.below(3);
+    const hx::Index c_stride = n + rng.below(3);
+    const auto a = fill(a_, a_flipped ? k : m, a_flipped ? m : k, a_stride, rng);
+    const auto b = fill(b_, b_flipped ? n : k, b_flipped ? k : n, b_stride, rng);
+    const auto bias = fill(bias_, 1, n, n, rng);
+    auto addend = fill(addend_, m, n, c_stride, rng);
+    expected_ = fill(c_, m, n, c_stride, rng);
+
+    product = {m,
+               n,
+               k,
+               {a_.data(), a_stride, a_flipped},
+               {b_.data(), b_stride, b_flipped},
+               c_.mutable_data(),
+               c_stride};
+    if (flip()) product.bias = bias_.data();
+    if (flip()) product.addend = flip() ? addend_.data() : c_.data();
+    if (product.addend == c_.data()) addend = expected_;
+
+    for (hx::Index row = 0; row < m; ++row) {
+      for (hx::Index column = 0; column < n; ++column) {
+        double sum = product.bias != nullptr ? bias[column] : 0;
+        if (product.addend != nullptr) sum += addend[row * c_stride + column];
+        for (hx::Index i = 0; i < k; ++i) {
+          sum += a[a_flipped ? i * a_stride + row : row * a_stride + i] *
+                 b[b_flipped ? column * b_stride + i : i * b_stride + column];
+        }
+        expected_[row * c_stride + column] = static_cast<Out>(sum);
+      }
+    }
+  }
+
+  /// The padding of c has to be as it was, too.
+  void check(std::string_view kernel) const {
+    BOOST_TEST((values(c_) == expected_), kernel << " is wrong at m, n, k = " << product.m << ", "
+                                                 << product.n << ", " << product.k
+                                                 << ", transposed " << product.a.transposed
+                                                 << product.b.transposed);
+  }
+
+  hx::Product<T, Out> product;
+
+ private:
+  /// The last row has no padding, so a sanitizer sees a read past it.
+  template <class U>
+  static std::vector<double> fill(hx::Tensor<B, U>& tensor, hx::Index rows, hx::Index columns,
+                                  hx::Index stride, hx::Rng& rng) {
+    std::vector<U> drawn(static_cast<std::size_t>(rows > 0 ? (rows - 1) * stride + columns : 0));
+    for (U& value : drawn) value = static_cast<U>(rng.below(5) - 2);
+    tensor = hx::Tensor<B, U>({std::ssize(drawn)}, drawn);
+    return values(drawn);
+  }
+
+  hx::Tensor<B, T> a_;
+  hx::Tensor<B, T> b_;
+  hx::Tensor<B, T> bias_;
+  hx::Tensor<B, Out> addend_;
+  hx::Tensor<B, Out> c_;
+  std::vector<double> expected_;
+};
+
+/// Pairs of a factor's type and the result's.
+using ProductTypes =
+    std::tuple<std::pair<float, float>, std::pair<double, double>,
+               std::pair<hx::bfloat16, hx::bfloat16>, std::pair<hx::bfloat16, float>>;
+
+}  // namespace support
