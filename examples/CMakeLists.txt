@@ -4,5 +4,13 @@ find_package(nlohmann_json REQUIRED)
 function(hyperexpert_example name)
   hyperexpert_program(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:hyperexpert::mpi>)
+  hyperexpert_use_nvcc(${name})
 endfunction()
 hyperexpert_example(distill)
+foreach(name train_lm capture evaluate generate finetune)
+  hyperexpert_example(${name})
+endforeach()
+
+# Lessons that need nothing but the library.
+hyperexpert_program(own_loop own_loop.cpp)
+hyperexpert_program(own_layer own_layer.cpp)

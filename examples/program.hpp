@@ -3,14 +3,26 @@
 // What the example programs share: flags, and errors on stderr.
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <exception>
 #include <hyperexpert/expert.hpp>
 #include <iostream>
 #include <string>
 
+#ifdef __CUDACC__
+#include <hyperexpert/cuda.hpp>
+#endif
+
 namespace hx = hyperexpert;
 
 namespace example {
+
+/// For a flag's check(). CLI11's own names a range that ends at 1.8e308.
+inline const CLI::Validator positive(
+    [](const std::string& text) {
+      return CLI::PositiveNumber(text).empty() ? "" : "must be above 0, but is " + text;
+    },
+    "> 0");
 
 /// Parses the flags and runs the body. Returns the exit status.
 template <class Body>
@@ -31,6 +43,7 @@ int run(CLI::App& app, int argc, char** argv, const Body& body) {
 struct Target {
   std::string device = "cpu";
   std::string dtype;
+  int local_rank = 0;  // a machine's processes take its GPUs in turn
 
   void add_device_flag(CLI::App& app) {
     app.add_option("--device", device, "Where to compute")
@@ -47,8 +60,13 @@ struct Target {
   /// Calls body.template operator()<B, T>(), in the device's default type.
   template <class Body>
   void on_device(const Body& body) const {
-    hx::require(device == "cpu", "--device cuda: this program was built without CUDA");
-    body.template operator()<hx::EigenCpu, float>();
+    if (device == "cpu") return body.template operator()<hx::EigenCpu, float>();
+#ifdef __CUDACC__
+    hx::set_cuda_device(local_rank % std::max(hx::cuda_device_count(), 1));
+    body.template operator()<hx::CublasGpu, hx::bfloat16>();
+#else
+    throw hx::Error("--device cuda: this program was built without CUDA");
+#endif
   }
 
   /// The same in the type that --dtype names.

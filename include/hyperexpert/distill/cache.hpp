@@ -11,23 +11,11 @@
 #include <vector>
 
 #include "hyperexpert/backend/cpu.hpp"
+#include "hyperexpert/distill/layer_folders.hpp"
 #include "hyperexpert/distill/shard.hpp"
 
 namespace hyperexpert {
 namespace detail {
-
-/// In name order, without hidden entries such as .DS_Store and ._shard.safetensors.
-inline std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder) {
-  std::error_code error;
-  const std::filesystem::directory_iterator entries(folder, error);
-  require(!error, "cannot open the folder ", folder.string(), ": ", error.message());
-  std::vector<std::filesystem::path> paths;
-  for (const auto& entry : entries) {
-    if (!entry.path().filename().string().starts_with('.')) paths.push_back(entry.path());
-  }
-  std::sort(paths.begin(), paths.end());
-  return paths;
-}
 
 /// By its bits, which also holds under -ffast-math.
 HX_KERNEL bool is_finite(float value) {

@@ -3,7 +3,6 @@
 // The layers of a job, and the checks that come before any work.
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -17,22 +16,6 @@
 #include "hyperexpert/distill/students.hpp"
 
 namespace hyperexpert::detail {
-
-/// The names of a folder's layer_N folders, by N.
-inline std::map<Index, std::string> layer_folders(const std::filesystem::path& folder) {
-  std::map<Index, std::string> found;
-  for (const std::filesystem::path& path : list_folder(folder)) {
-    const std::string name = path.filename().string();
-    if (!name.starts_with("layer_") || !is_directory(path)) continue;
-    Index number = 0;
-    const char* end = name.data() + name.size();
-    const auto parsed = std::from_chars(name.data() + 6, end, number);
-    if (parsed.ec != std::errc() || parsed.ptr != end) continue;
-    const auto [first, is_new] = found.emplace(number, name);
-    require(is_new, folder.string(), " holds both ", first->second, " and ", name, ": keep one");
-  }
-  return found;
-}
 
 /// The layers to train. A folder that is itself a cache has one, whose name is empty.
 inline std::vector<std::string> layer_names(const std::filesystem::path& cache,

@@ -1,0 +1,103 @@
+// Finishes distilled experts end to end: inside the model, on its teacher's logits. Each expert was
+// trained on the teacher's activations; here it meets those of the experts before it.
+
+#include <filesystem>
+#include <hyperexpert/distill/step_guard.hpp>
+#include <iostream>
+#include <string>
+
+#include "model_folder.hpp"
+#include "progress.hpp"
+
+namespace {
+
+constexpr hx::Index max_layers = 128;  // a tape's capacity is fixed at compile time
+
+struct Settings {
+  std::string model;
+  std::string experts;
+  std::string text;
+  std::string out;
+  hx::Index batch = 16;
+  hx::Index steps = 300;
+  double lr = 1e-2;
+  std::uint64_t seed = 0;
+};
+
+template <class B, class T>
+void finetune(const Settings& settings) {
+  const std::filesystem::path out = settings.out;
+  hx::require(!exists(out) || is_empty(out), settings.out, " is not empty: choose another --out");
+  const auto teacher = example::load_teacher<B, T>(settings.model);
+  const auto student = example::load_spliced<B, T>(settings.model, settings.experts);
+  const hx::Index length = teacher.options().block_size;
+  const example::Text text(settings.text, length);
+  const double before = text.cross_entropy(student);
+
+  hx::set_frozen(student, true);
+  for (const auto& block : student.blocks) hx::set_frozen(block.expert, false);
+  // distill folds its scales into the weights, so each tensor needs a rate in its own units.
+  hx::AdamWOptions options{.beta2 = 0.99, .weight_decay = 0};
+  hx::for_each_parameter(student, [&](std::string_view name, const auto& parameter) {
+    const auto weights = hx::cast<float>(hx::copy_to<hx::EigenCpu>(parameter.value()));
+    const double rms = std::sqrt(hx::as_eigen(weights).array().square().mean());
+    options.groups.push_back(
+        {.matches = [own = std::string(name)](std::string_view other,
+                                              const hx::Shape&) { return other == own; },
+         .lr_scale = rms});
+  });
+  hx::AdamW optimizer(student, options);
+  const hx::CosineSchedule schedule{
+      .lr = settings.lr, .warmup_steps = settings.steps / 10, .steps = settings.steps};
+
+  hx::Tape<B, hx::MicroDeepSeek<B, T>::tape_nodes(max_layers)> tape;
+  tape.set_training(false);  // no dropout: the teacher's logits have none
+  hx::StepGuard guard;
+  example::Progress progress("finetune", settings.steps, settings.batch * length);
+  for (hx::Index step = 1; step <= settings.steps; ++step) {
+    const example::Batch<B> batch(text.training(),
+                                  text.random_starts(settings.seed, step, settings.batch), length);
+    tape.clear();
+    optimizer.zero_grad();
+    optimizer.set_lr(schedule(step - 1));
+    const auto loss =
+        hx::kl_divergence(tape, student(tape, batch.ids).logits, teacher(batch.ids).logits);
+    tape.backward(loss);
+    if (guard.accept(step, hx::clip_grad_norm(student, 1))) {
+      optimizer.step();
+    } else {
+      progress.say("skipped step " + std::to_string(step) + ": its gradient is not finite");
+    }
+    progress.update(step, "KL " + hx::format_number(loss.item(), 3));
+  }
+
+  for (const auto& [layer, file] : example::expert_files(settings.experts)) {
+    const auto folder = out / ("layer_" + std::to_string(layer));
+    create_directories(folder);
+    hx::save(folder / "expert.safetensors", *student.blocks[layer].expert);
+  }
+  std::cout << "held-out cross-entropy: " << before << " before, " << text.cross_entropy(student)
+            << " after, " << text.cross_entropy(teacher) << " for the teacher\n";
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the flags are constants
+  CLI::App app("Trains spliced experts further, on their teacher's logits.");
+  Settings settings;
+  example::Target target;
+  app.add_option("--model", settings.model, "A folder from train_lm")->required();
+  app.add_option("--experts", settings.experts, "A folder from distill")->required();
+  app.add_option("--text", settings.text, "Any file; its last tenth is held out")->required();
+  app.add_option("--out", settings.out, "The folder for the new experts")->required();
+  app.option_defaults()->always_capture_default();
+  app.add_option("--batch", settings.batch, "Sequences in a step")->check(example::positive);
+  app.add_option("--steps", settings.steps, "Steps")->check(example::positive);
+  app.add_option("--lr", settings.lr, "The peak learning rate, relative to each tensor's RMS")
+      ->check(example::positive);
+  app.add_option("--seed", settings.seed, "For the batches");
+  target.add_device_flag(app);
+  return example::run(app, argc, argv, [&] {
+    target.on_device([&]<class B, class T>() { finetune<B, T>(settings); });
+  });
+}
