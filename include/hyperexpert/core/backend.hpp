@@ -21,9 +21,16 @@ struct Fault {
   Index value = 0;
   Index limit = 0;
 
-  /// The first fault is kept: later ones may only follow from it.
+  /// The first fault is kept: later ones may only follow from it. On a GPU many threads may raise
+  /// one at once, and one of them wins whole.
   HX_KERNEL void raise(const Fault& fault) {
+#ifdef __CUDA_ARCH__
+    using Word = unsigned long long;
+    const auto claim = reinterpret_cast<Word>(fault.describe);
+    if (atomicCAS(reinterpret_cast<Word*>(&describe), Word{0}, claim) == 0) *this = fault;
+#else
     if (describe == nullptr) *this = fault;
+#endif
   }
 };
 

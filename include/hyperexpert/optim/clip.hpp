@@ -117,15 +117,15 @@ GradientNorm clip_gradients(const M& module, double max_norm) {
 
 /// Scales all gradients by min(1, max_norm / (‖g‖ + 1e-6)), and returns ‖g‖ as it was before.
 template <class M>
-GradientNorm clip_grad_norm(const M& module, double max_norm) {
+GradientNorm clip_grad_norm(const M& model, double max_norm) {
   require(max_norm >= 0, "clip_grad_norm: max_norm must not be negative, but is ", max_norm);
   // A module's back end and scalar type show only in its parameters.
   GradientNorm (*clip)(const M&, double) = nullptr;
   detail::for_each_parameter_path(
-      module, [&]<class B, class T>(const auto& /*path*/, Parameter<B, T>& /*parameter*/) {
+      model, [&]<class B, class T>(const auto& /*path*/, Parameter<B, T>& /*parameter*/) {
         clip = detail::clip_gradients<B, T, M>;
       });
-  return clip != nullptr ? clip(module, max_norm) : GradientNorm();
+  return clip != nullptr ? clip(model, max_norm) : GradientNorm();
 }
 
 }  // namespace hyperexpert

@@ -183,16 +183,16 @@ class Optimizer {
   /// add(Trained<B, T>) for each parameter, with its group's settings. `state_values` is how many
   /// Wide<T> the optimizer keeps for each weight.
   template <class M, class Options, class Add>
-  void collect(const M& module, const Options& options, double state_values, const Add& add) {
+  void collect(const M& model, const Options& options, double state_values, const Add& add) {
     detail::require_rate(name_, "weight_decay", options.weight_decay);
     for (const ParameterGroup& group : options.groups) {
       require(static_cast<bool>(group.matches), name_, ": a parameter group has no `matches`");
       detail::require_rate(name_, "a group's weight_decay", group.weight_decay.value_or(0));
       detail::require_rate(name_, "a group's lr_scale", group.lr_scale);
     }
-    const auto count = static_cast<double>(count_parameters(module));
+    const auto count = static_cast<double>(count_parameters(model));
     for_each_parameter(
-        module, [&]<class B, class T>(std::string_view name, Parameter<B, T>& parameter) {
+        model, [&]<class B, class T>(std::string_view name, Parameter<B, T>& parameter) {
           detail::require_memory<B>("training this model",
                                     count * (2 * sizeof(T) + state_values * sizeof(Wide<T>)));
           ParameterGroup settings;

@@ -19,9 +19,16 @@
 
 // HX_INDEPENDENT: no iteration of the next loop reads what another writes.
 // HX_UNROLL: the next loop indexes registers, so it has to disappear.
-#if defined(__CUDACC__)
+// nvcc hands a pragma that it does not know to the host's compiler, with a warning.
+#if defined(__CUDA_ARCH__)
 #define HX_INDEPENDENT
 #define HX_UNROLL
+#elif defined(__CUDACC__) && !defined(__clang__)
+#define HX_FOR_GCC(text)                                                       \
+  _Pragma("nv_diagnostic push") _Pragma("nv_diag_suppress 1675") _Pragma(text) \
+      _Pragma("nv_diagnostic pop")
+#define HX_INDEPENDENT _Pragma("GCC ivdep") HX_FOR_GCC("GCC unroll 1")
+#define HX_UNROLL HX_FOR_GCC("GCC unroll 16")
 #elif defined(__clang__)
 #define HX_INDEPENDENT _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
 #define HX_UNROLL _Pragma("unroll")

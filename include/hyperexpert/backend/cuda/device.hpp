@@ -1,0 +1,103 @@
+#pragma once
+
+// What all threads share: one device, its memory pool, and one stream. With one stream, work runs
+// in the order of its calls whichever threads make them, so a tensor passes between threads as it
+// does on a CPU, and memory that one thread frees is safe for another to take.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+
+#include "hyperexpert/backend/cuda/status.hpp"
+#include "hyperexpert/core/scalar.hpp"
+
+namespace hyperexpert::detail::cuda {
+
+class Device {
+ public:
+  /// The first call chooses the device; by default, the calling thread's current one. It is never
+  /// destroyed, because static tensors may outlive any other static.
+  static Device& get(std::optional<int> wanted = {}) {
+    static Device& immortal = *new Device(wanted);
+    return immortal;
+  }
+
+  int index() const { return index_; }
+  cudaStream_t stream() const { return stream_.get(); }
+  std::size_t total_memory() const { return total_memory_; }
+  Index multiprocessors() const { return multiprocessors_; }
+
+  /// The current device belongs to the thread, and the program may have changed it.
+  void make_current() const { check(cudaSetDevice(index_), "cudaSetDevice"); }
+
+  /// In the stream's order, so neither this nor `release` waits for the device.
+  void* allocate(std::size_t bytes) const {
+    make_current();
+    void* data = nullptr;
+    check_allocation(
+        cudaMallocFromPoolAsync(&data, std::max<std::size_t>(bytes, 1), pool_.get(), stream()),
+        "GPU", bytes);
+    return data;
+  }
+
+  /// It fails only if the device has, which the next call reports, or the process is exiting.
+  void release(void* data) const noexcept {
+    if (cudaSetDevice(index_) != cudaSuccess || cudaFreeAsync(data, stream()) != cudaSuccess) {
+      forget_failure();
+    }
+  }
+
+ private:
+  explicit Device(std::optional<int> wanted) : index_(choose(wanted)) {
+    make_current();
+    std::size_t free = 0;
+    check(cudaMemGetInfo(&free, &total_memory_), "cudaMemGetInfo");
+    check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, index_),
+          "cudaDeviceGetAttribute");
+    // A blocking stream: what the program puts on CUDA's default stream is ordered with it.
+    stream_ = make_stream(cudaStreamDefault);
+
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location.type = cudaMemLocationTypeDevice;
+    properties.location.id = index_;
+    cudaMemPool_t pool = nullptr;
+    check(cudaMemPoolCreate(&pool, &properties), "cudaMemPoolCreate");
+    pool_.reset(pool);
+    // Otherwise every wait hands the freed memory back to the driver.
+    std::uint64_t keep = std::numeric_limits<std::uint64_t>::max();
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep),
+          "cudaMemPoolSetAttribute");
+  }
+
+  static int choose(std::optional<int> wanted) {
+    int count = 0;
+    check(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
+    int index = wanted.value_or(0);
+    if (!wanted) check(cudaGetDevice(&index), "cudaGetDevice");
+    require(0 <= index && index < count, "there is no CUDA device ", index,
+            ": the devices are 0 to ", count - 1);
+    return index;
+  }
+
+  int index_;
+  int multiprocessors_ = 0;
+  std::size_t total_memory_ = 0;
+  Stream stream_;
+  Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
+};
+
+inline cudaError_t release_to_pool(void* data) noexcept {
+  Device::get().release(data);
+  return cudaSuccess;
+}
+
+using DeviceMemory = Owned<void*, release_to_pool>;
+
+inline DeviceMemory make_device_memory(std::size_t bytes) {
+  return DeviceMemory(Device::get().allocate(bytes));
+}
+
+}  // namespace hyperexpert::detail::cuda
