@@ -66,8 +66,8 @@ void require_room(const Job& job, const std::filesystem::path& out, const Distil
     return total_parameters(students_of(grid, false)) *
            static_cast<double>(options.baseline ? 2 * each : each);
   };
-  const std::size_t state =
-      options.lean ? 2 * sizeof(T) : 2 * sizeof(Wide<T>) + sizeof(Wide<T>) - sizeof(T);
+  const std::size_t master = std::same_as<T, Wide<T>> ? 0 : sizeof(Wide<T>);
+  const std::size_t state = options.lean ? 2 * sizeof(T) : 2 * sizeof(Wide<T>) + master;
   if (!options.budget || !options.c.empty() || !options.b.empty() || !options.r.empty()) {
     require_memory<B>("an expert of these sizes", bytes(sizeof(T)));
   }

@@ -62,6 +62,11 @@ class LayerRun {
     const bool writes = ranks_.rank() == 0;
     if (writes) log_ = layer_.folder.start(step);
     if (step > 0) callbacks_.on_note(concat(layer_.label(), ": resuming after step ", step));
+    if (trainer_.damped()) {
+      callbacks_.on_note(layer_.label() +
+                         ": its huge tokens are unlike each other, so the generators are held "
+                         "back; --normalize suits this cache better");
+    }
     trainer_.seek(step);
     callbacks_.on_start(layer_.label(), step, options_.steps);
     while (step < options_.steps) {

@@ -38,16 +38,18 @@ inline float generator_shrink(const Sizes& sizes) {
       std::min(1.0, std::sqrt(768.0 * 256 / static_cast<double>(sizes.d * sizes.c))));
 }
 
-/// For a module in which student i's parameters are named "i.enc.weight" and so on.
-inline AdamWOptions optimizer_options(const std::vector<Student>& students, bool lean) {
+/// For a module in which student i's parameters are named "i.enc.weight" and so on. Both
+/// generators are slowed by `damping`.
+inline AdamWOptions optimizer_options(const std::vector<Student>& students, double damping,
+                                      bool lean) {
   AdamWOptions options{.beta2 = 0.99, .eps = 1e-10, .weight_decay = 0.1, .lean = lean};
   for (std::size_t i = 0; i < students.size(); ++i) {
     const Sizes& sizes = students[i].sizes;
     const double output = 2 * narrowness(sizes.d);
     const double generated = std::min(1.0, 512 / static_cast<double>(sizes.r * sizes.c));
     for (const auto& [layer, scale] :
-         {std::pair{".g_u.", output * 0.2 * std::min(1.0, narrowness(sizes.c))},
-          {".g_v.", output * generated},
+         {std::pair{".g_u.", damping * output * 0.2 * std::min(1.0, narrowness(sizes.c))},
+          {".g_v.", damping * output * generated},
           {".b_proj.weight", output}}) {
       const auto matches = [prefix = concat(i, layer)](std::string_view name, const Shape&) {
         return name.starts_with(prefix);

@@ -34,6 +34,10 @@ struct Scaling {
   std::vector<float> input;  // [d], exact in bfloat16
   float output = 1;
   TokenWeight weight{};
+  /// How far a huge token lies from the nearest other, in typical tokens; 1 unless that is far. The
+  /// huge tokens of real models are all but equal, and the cubic term learns to pass them by. Where
+  /// each is new, it cannot.
+  double scatter = 1;
 
   /// Scales nothing.
   explicit Scaling(Index width) : input(static_cast<std::size_t>(width), 1) {}
@@ -44,6 +48,7 @@ struct Scaling {
     const Tokens& sample = reader.read(Split(cache.rows()).training_rows(4096));
     measure_channels(sample);
     measure_tokens(sample);
+    measure_scatter(sample);
   }
 
  private:
@@ -81,6 +86,35 @@ struct Scaling {
       loss += weight(static_cast<float>(outputs[row])) * changes[row] / unit;
     }
     if (loss > 0) weight.factor = static_cast<float>(static_cast<double>(sample.rows) / loss);
+  }
+
+  void measure_scatter(const Tokens& sample) {
+    constexpr double far = 10;
+    const std::size_t d = input.size();
+    const std::vector<float> origin(d);
+    const auto distance = [&](const float* a, const float* b) {
+      double sum = 0;
+      for (std::size_t i = 0; i < d; ++i) sum += std::pow(double{input[i]} * (a[i] - b[i]), 2);
+      return std::sqrt(sum);
+    };
+    std::vector<double> sizes;
+    for (std::size_t at = 0; at < sample.x.size(); at += d) {
+      sizes.push_back(distance(&sample.x[at], origin.data()));
+    }
+    const double typical = positive_median(sizes);
+    std::vector<const float*> huge;
+    for (std::size_t row = 0; row < sizes.size() && huge.size() < 64; ++row) {
+      if (sizes[row] > far * typical) huge.push_back(&sample.x[row * d]);
+    }
+    if (huge.size() < 3) return;
+    std::vector<double> gaps;
+    for (const float* token : huge) {
+      double& gap = gaps.emplace_back(HUGE_VAL);
+      for (const float* other : huge) {
+        if (other != token) gap = std::min(gap, distance(token, other) / typical);
+      }
+    }
+    if (const double gap = quantile(gaps, 0.5); gap > far) scatter = gap;
   }
 };
 

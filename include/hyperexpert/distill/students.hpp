@@ -83,7 +83,7 @@ inline std::vector<Student> students_of(const std::vector<Sizes>& grid, bool bas
 inline double total_parameters(const std::vector<Student>& students) {
   double total = 0;
   for (const Student& student : students) {
-    const auto& [d, c, r, b, normalize] = student.sizes;
+    const auto& [d, c, r, b, normalize, chunk, boundaries] = student.sizes;
     const auto real = [](Index size) { return static_cast<double>(size); };  // cannot overflow
     total += (real(d) + 1) * (real(c) + real(b)) + real(d) * (2 * real(r) * real(c) + real(b) + 1);
   }

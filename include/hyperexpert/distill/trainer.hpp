@@ -26,6 +26,11 @@ struct StepReport {
 /// Trains a layer's students side by side, on the same batches. Each ends as it would alone.
 template <class B, class T>
 class Trainer {
+  Scaling scaling_;
+  /// The generated term grows as x³ and the base as x, so this keeps them level on scattered
+  /// tokens.
+  double damping_;
+
  public:
   using Expert = GemmaHyperExpert<B, T>;
 
@@ -35,13 +40,14 @@ class Trainer {
   /// The cache and the options must outlive it. Every rank builds the same weights from the seed.
   Trainer(const Cache& cache, const std::vector<Student>& students, const DistillOptions& options,
           const Communicator& ranks)
-      : experts(fresh_experts(students, options.seed)),
-        optimizer(experts, optimizer_options(students, options.lean)),
+      : scaling_(cache),
+        damping_(options.normalize ? 1 : 1 / scaling_.scatter),
+        experts(fresh_experts(students, options.seed)),
+        optimizer(experts, optimizer_options(students, damping_, options.lean)),
         cache_(cache),
         students_(students),
         options_(options),
         ranks_(ranks),
-        scaling_(cache),
         losses_({std::ssize(students)}),
         norms_(students.size()),
         guards_(students.size()) {}
@@ -95,15 +101,18 @@ class Trainer {
   }
 
   const Scaling& scaling() const { return scaling_; }
+  bool damped() const { return damping_ < 1; }
 
  private:
-  static std::vector<Expert> fresh_experts(const std::vector<Student>& students,
-                                           std::uint64_t seed) {
+  std::vector<Expert> fresh_experts(const std::vector<Student>& students,
+                                    std::uint64_t seed) const {
     std::vector<Expert> fresh;
     for (const Student& student : students) {
       Rng rng(seed);
       const Expert& expert = fresh.emplace_back(student.sizes, rng);
-      scale_weights(expert.g_u.weight.value(), student.dense ? 0 : generator_shrink(student.sizes));
+      scale_weights(
+          expert.g_u.weight.value(),
+          student.dense ? 0 : static_cast<float>(damping_) * generator_shrink(student.sizes));
     }
     return fresh;
   }
@@ -122,7 +131,6 @@ class Trainer {
   std::vector<Student> students_;
   const DistillOptions& options_;
   Communicator ranks_;
-  Scaling scaling_;
   Index step_ = 0;
   std::optional<TokenStream<T>> stream_;
   Batch<B, T> batch_;
