@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <filesystem>
 #include <map>
+#include <sstream>
 #include <string>
 
 #include "hyperexpert/io/weights.hpp"
@@ -9,6 +12,20 @@
 
 namespace hyperexpert {
 namespace detail {
+
+/// The inverse of chunk_key.
+inline void read_chunk_key(const Safetensors& file, const std::string& key,
+                           GemmaHyperExpertOptions& options) {
+  std::string spaced = key;
+  std::replace(spaced.begin(), spaced.end(), '_', ' ');
+  std::istringstream words(spaced);
+  words.imbue(std::locale::classic());
+  std::string word;
+  words >> word >> options.chunk >> word;
+  for (std::int32_t id = 0; words >> id;) options.boundaries.push_back(id);
+  require(options.chunk > 1 && chunk_key(options) == key, file.path(), ": the tensor ", quote(key),
+          " must be the only chunk mark, with a name like chunk_16 or chunk_16_after_8_13");
+}
 
 /// From the tensors, because a plain state dict has no metadata. It counts elements and leaves
 /// shapes to `load`, which can then say that a weight is transposed.
@@ -33,11 +50,15 @@ inline GemmaHyperExpertOptions expert_options(const Safetensors& file,
   };
   const Index d = size("b_proj.bias");
   const Index c = quotient("enc.weight", d);
-  return {.d = d,
-          .c = c,
-          .r = quotient("g_u.weight", d * c),
-          .b = quotient("b_fc.weight", d),
-          .normalize = sizes.contains("input_scale")};
+  GemmaHyperExpertOptions options{.d = d,
+                                  .c = c,
+                                  .r = quotient("g_u.weight", d * c),
+                                  .b = quotient("b_fc.weight", d),
+                                  .normalize = sizes.contains("input_scale")};
+  for (const auto& entry : sizes) {
+    if (entry.first.starts_with("chunk_")) read_chunk_key(file, entry.first, options);
+  }
+  return options;
 }
 
 }  // namespace detail

@@ -90,6 +90,8 @@ inline std::vector<const StoredTensor*> match(const Safetensors& file,
       unexpected.push_back(name);
       if (name.ends_with("input_scale"))
         advice = "; this expert normalises its input, so set .normalize = true in its options";
+      if (name.find("chunk_") != std::string::npos)
+        advice = "; this expert is chunked, so open it with hx::load_expert, or set its .chunk";
     }
   }
 

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
+#include "hyperexpert/nn/expert_cache.hpp"
 #include "hyperexpert/nn/linear.hpp"
 #include "hyperexpert/ops/activation.hpp"
+#include "hyperexpert/ops/chunked_expert.hpp"
 #include "hyperexpert/ops/generated_expert.hpp"
 #include "hyperexpert/ops/rms_norm.hpp"
 
@@ -17,9 +23,25 @@ struct GemmaHyperExpertOptions {
   Index b = 0;  // the base's hidden width
   /// Both branches read u / √(mean(u²) + 1e-5) with u = x ⊙ input_scale; the residual carries x.
   bool normalize = false;
+  /// Above 1, x is [..., time, d], and chunks of up to this many tokens share one U and V.
+  Index chunk = 1;
+  /// The ids of tokens that end a chunk early, such as a full stop's.
+  std::vector<std::int32_t> boundaries{};
 
   bool operator==(const GemmaHyperExpertOptions&) const = default;
 };
+
+namespace detail {
+
+/// The name of the tensor that marks a chunked expert's file, such as chunk_16_after_8_13. With
+/// the rule in the name, any strict loader refuses weights that were trained for other chunks.
+inline std::string chunk_key(const GemmaHyperExpertOptions& options) {
+  std::string key = concat("chunk_", options.chunk, options.boundaries.empty() ? "" : "_after");
+  for (const std::int32_t id : options.boundaries) key += concat("_", id);
+  return key;
+}
+
+}  // namespace detail
 
 /// The parameters of a GemmaHyperExpert: encoder, two generators and base.
 constexpr Index expert_params(Index d, Index c, Index r, Index b) {
@@ -32,16 +54,22 @@ constexpr Index expert_params(Index d, Index c, Index r, Index b) {
 ///   y = x + b_proj(gelu(b_fc(x))) + V gelu(U x)
 ///
 /// GELU is the tanh form. g_v and b_proj start at zero, so a fresh expert returns its input.
+///
+/// With `chunk`, enc reads a chunk's summary in place of x: the mean of the chunk's first token and
+/// of those since the first token of the chunk before.
 template <class B, class T>
 class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
   static_assert(detail::check_layer_types<B, T>());
 
   using Value = Variable<B, T>;
+  using Ids = std::span<const std::int32_t>;
   GemmaHyperExpertOptions options_;
+  std::string chunk_key_;
+  std::optional<Tensor<B, T>> chunk_mark_;
 
  public:
   using Options = GemmaHyperExpertOptions;
-  static constexpr std::size_t tape_nodes = 7;
+  static constexpr std::size_t tape_nodes = 11;
   static constexpr double normalize_eps = 1e-5;
 
   Linear<B, T> enc;
@@ -53,24 +81,50 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
 
   GemmaHyperExpert(const Options& options, Rng& rng)
       : options_(checked(options)),
+        chunk_key_(detail::chunk_key(options_)),
         enc({options.d, options.c}, rng),
         g_u({options.c, options.r * options.d, false}, rng),
         g_v({options.c, options.d * options.r, false, 0}, rng),
         b_fc({options.d, options.b}, rng),
         b_proj({options.b, options.d, true, 0}, rng) {
     if (options.normalize) input_scale = full<B, T>({options.d}, 1);
+    if (options.chunk > 1) chunk_mark_ = full<B, T>({1}, 1);
   }
 
   const Options& options() const { return options_; }
 
-  Value forward(Recorder<B>& tape, const Value& x) const {
-    return branches(tape, branch_input(tape, x), x);
+  /// Only `boundaries` need `ids`, one for each token, on the host. With `past`, x is the next
+  /// tokens of that one sequence.
+  Value forward(Recorder<B>& tape, const Value& x, Ids ids = {},
+                ExpertCache<B, T>* past = nullptr) const {
+    return branches(tape, x, x, ids, past);
+  }
+
+  /// Inference on the next tokens x[..., d] of the cache's sequence.
+  Tensor<B, T> decode(const Tensor<B, T>& x, ExpertCache<B, T>& cache, Ids ids = {}) const {
+    Recorder<B>& tape = detail::inference_recorder<B>();
+    const detail::Scope<B> scratch(tape);
+    return forward(tape, tape.use(x), ids, &cache).to_tensor();
   }
 
   /// y − x, without the rounding that adding x and taking it away again would bring.
   template <Operand X>
   Value change(Recorder<B>& tape, const X& x) const {
-    return branches(tape, branch_input(tape, tape.use(x)), {});
+    return branches(tape, tape.use(x), {}, {}, nullptr);
+  }
+
+  /// The same for chunks x[chunks, time, d] out of their sequences, with summaries [chunks, d].
+  template <Operand X, Operand S>
+  Value change(Recorder<B>& tape, const X& x, const S& summaries) const {
+    const Shape& shape = x.shape();
+    require(shape.rank() == 3 && shape[1] > 0 && summaries.shape() == Shape{shape[0], options_.d},
+            "GemmaHyperExpert: the chunks have shape ", shape, " and their summaries ",
+            summaries.shape(), ", but they must be [chunks, time, d] and [chunks, d]");
+    detail::ChunkPlace place;
+    const detail::Chunks chunks =
+        detail::cut_chunks(tape, shape.rows(), shape[1], shape[1], {}, nullptr, place);
+    const Value u = branch_input(tape, tape.use(x));
+    return by_chunk(tape, u, dense(tape, u, {}), chunks, tape.use(summaries), nullptr);
   }
 
   /// The dense branch alone: b_proj(gelu(b_fc(x))).
@@ -87,8 +141,11 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
 
   Tensor<B, T> infer(const Tensor<B, T>& x) const {
     check_input(x.shape());
-    return detail::infer_by_token(
-        x, [&](auto& tape, const Value& part) { return forward(tape, part); });
+    const auto run = [&](Recorder<B>& tape, const Value& part) { return forward(tape, part); };
+    if (options_.chunk == 1) return detail::infer_by_token(x, run);
+    const Index time = time_of(x.shape());
+    const Shape sequences{time > 0 ? x.shape().rows() / time : 0, time, options_.d};
+    return detail::infer_tiled(x.reshape(sequences), time, run).reshape(x.shape());
   }
 
   void visit(auto&& member) const {
@@ -98,6 +155,7 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
     member("b_fc", b_fc);
     member("b_proj", b_proj);
     member("input_scale", input_scale);
+    member(chunk_key_, chunk_mark_);
   }
 
   Metadata metadata() const {
@@ -108,7 +166,7 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
   }
 
  private:
-  static Options checked(const Options& options) {
+  static Options checked(Options options) {
     const auto size = [](const char* name, Index value) {
       return static_cast<double>(detail::require_positive("GemmaHyperExpert", name, value));
     };
@@ -119,8 +177,20 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
     // expert_params, in a type that cannot overflow
     const double count = (d + 1) * (c + b) + d * (2 * r * c + b + 1);
     detail::require_memory<B>("GemmaHyperExpert", count * sizeof(T));
+
+    size("chunk", options.chunk);
+    auto& ids = options.boundaries;
+    require(ids.empty() || options.chunk > 1,
+            "GemmaHyperExpert: boundaries need a chunk above 1; for chunks that only they end, "
+            "set it to the longest sequence");
+    std::sort(ids.begin(), ids.end());
+    ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+    if (!ids.empty())
+      require(ids[0] >= 0, "GemmaHyperExpert: the boundary id ", ids[0], " is negative");
     return options;
   }
+
+  static Index time_of(const Shape& shape) { return shape.rank() > 1 ? shape[-2] : 1; }
 
   void check_input(const Shape& shape) const {
     detail::require_width("GemmaHyperExpert", shape, options_.d);
@@ -137,10 +207,34 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
     return b_proj.forward(tape, gelu_tanh(tape, b_fc(tape, u)), residual);
   }
 
-  Value branches(Recorder<B>& tape, const Value& u, const Value& residual) const {
+  Value branches(Recorder<B>& tape, const Value& x, const Value& residual, Ids ids,
+                 ExpertCache<B, T>* past) const {
+    const Value u = branch_input(tape, x);
     const Value rest = dense(tape, u, residual);
-    const Value z = gelu_tanh(tape, enc(tape, u));
-    return detail::generated_expert(tape, u, z, tape.use(g_u.weight), tape.use(g_v.weight), rest);
+    if (options_.chunk == 1) {
+      const Value z = gelu_tanh(tape, enc(tape, u));
+      return detail::generated_expert(tape, u, z, tape.use(g_u.weight), tape.use(g_v.weight), rest);
+    }
+    const Index rows = x.shape().rows();
+    require(options_.boundaries.empty() || std::ssize(ids) == rows,
+            "GemmaHyperExpert: its boundaries need an id for each of the ", rows,
+            " tokens, but there are ", ids.size(), "; pass them to forward or decode");
+    detail::ChunkPlace start;
+    if (past) past->fit(options_.d, options_.r);
+    const detail::Chunks chunks =
+        detail::cut_chunks(tape, rows, past ? rows : time_of(x.shape()), options_.chunk,
+                           options_.boundaries, ids.data(), past ? past->place_ : start);
+    const Value summaries =
+        detail::summarize(tape, x, chunks, past ? past->summary_.mutable_data() : nullptr);
+    return by_chunk(tape, u, rest, chunks, summaries,
+                    past ? past->matrices_.mutable_data() : nullptr);
+  }
+
+  Value by_chunk(Recorder<B>& tape, const Value& u, const Value& rest, const detail::Chunks& chunks,
+                 const Value& summaries, T* held) const {
+    const Value z = gelu_tanh(tape, enc(tape, branch_input(tape, summaries)));
+    const Value down = g_u(tape, z);
+    return detail::chunked_expert(tape, u, chunks, down, g_v(tape, z), rest, held);
   }
 };
 

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/nn/attention.hpp"
 #include "hyperexpert/nn/micro_deepseek_options.hpp"
+#include "hyperexpert/nn/moe_block.hpp"
 #include "hyperexpert/nn/sampler.hpp"
 
 namespace hyperexpert {
@@ -44,10 +44,10 @@ class KvCache : detail::MoveOnly {
                                                       std::span<const std::int32_t> tokens) {
     detail::check_prompt(tokens, model.vocab_size);
     const Shape shape{model.block_size, model.n_embd};
-    if (std::ssize(layers_) != model.n_layer || layers_[0].keys.shape() != shape) {
+    if (std::ssize(layers_) != model.n_layer || layers_[0].attention.keys.shape() != shape) {
       layers_.clear();
       for (Index i = 0; i < model.n_layer; ++i)
-        layers_.push_back({Tensor<B, T>(shape), Tensor<B, T>(shape)});
+        layers_.push_back({{Tensor<B, T>(shape), Tensor<B, T>(shape)}});
       computed_ = 0;
     }
     window_.insert(window_.end(), tokens.begin(), tokens.end());
@@ -55,12 +55,16 @@ class KvCache : detail::MoveOnly {
       window_.erase(window_.begin(), window_.end() - model.block_size);
       computed_ = 0;
     }
-    for (auto& layer : layers_) layer.length = computed_;
+    for (auto& layer : layers_) {
+      layer.attention.length = computed_;
+      if (computed_ == 0) layer.expert.clear();
+    }
 
     const auto ids = output<std::int32_t>(tape, {std::ssize(window_) - computed_});
     B::upload(ids.mutable_data(), window_.data() + computed_,
               detail::bytes_of<std::int32_t>(ids.size()));
-    return {computed_, ids};
+    // Until `finish`, so that a call that throws leaves no layer ahead of the others.
+    return {std::exchange(computed_, 0), ids};
   }
 
   const std::vector<T>& finish(const Variable<B, T>& logits) {
@@ -72,7 +76,7 @@ class KvCache : detail::MoveOnly {
 
   std::vector<std::int32_t> window_;
   Index computed_ = 0;
-  std::vector<detail::KeysAndValues<B, T>> layers_;
+  std::vector<detail::BlockCache<B, T>> layers_;
   std::vector<T> logits_;
 };
 

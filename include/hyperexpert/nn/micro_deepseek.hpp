@@ -80,9 +80,10 @@ class MicroDeepSeek : detail::MoveOnly {
     check_ids(ids.shape());
     tape.require_room(name, tape_nodes(options_.n_layer));
     Prediction<B, T> out;
+    const std::vector<std::int32_t> text = ids_for_boundaries(ids);
     Value x = embed(tape, tape.use(ids), 0);
     for (const auto& block : blocks) {
-      Routed<B, T> routed = block(tape, x);
+      Routed<B, T> routed = block.forward(tape, x, text);
       x = routed.output;
       out.router_loss =
           out.loads.empty() ? routed.router_loss : add(tape, out.router_loss, routed.router_loss);
@@ -134,9 +135,10 @@ class MicroDeepSeek : detail::MoveOnly {
     Recorder<B>& tape = detail::inference_recorder<B>();
     const detail::Scope<B> scratch(tape);
     const auto [first, ids] = cache.advance(tape, options_, tokens);
+    const auto text = std::span(cache.window_).subspan(static_cast<std::size_t>(first));
     Value x = embed(tape, ids, first);
     for (std::size_t layer = 0; layer < blocks.size(); ++layer) {
-      x = blocks[layer].forward(tape, x, &cache.layers_[layer]).output;
+      x = blocks[layer].forward(tape, x, text, &cache.layers_[layer]).output;
     }
     const Value last = output<T>(tape, {options_.n_embd});
     B::copy(last.mutable_data(), x.data() + x.size() - last.size(),
@@ -154,12 +156,13 @@ class MicroDeepSeek : detail::MoveOnly {
   std::vector<BlockActivations<B, T>> capture(const Ids& ids) const {
     check_ids(ids.shape());
     Recorder<B>& tape = detail::inference_recorder<B>();
+    const std::vector<std::int32_t> text = ids_for_boundaries(ids);
     std::vector<BlockActivations<B, T>> layers;
     for (const auto& block : blocks) {
       const detail::Scope<B> scratch(tape);
       const Value x = block.attend(
           tape, layers.empty() ? embed(tape, tape.use(ids), 0) : tape.use(layers.back().y));
-      layers.push_back({x.to_tensor(), block.feed_forward(tape, x).output.to_tensor()});
+      layers.push_back({x.to_tensor(), block.feed_forward(tape, x, text).output.to_tensor()});
     }
     return layers;
   }
@@ -168,6 +171,10 @@ class MicroDeepSeek : detail::MoveOnly {
   void splice(Index layer, GemmaHyperExpert<B, T> expert) {
     require(layer >= 0 && layer < options_.n_layer, "splice: there is no layer ", layer,
             "; the model has layers 0 to ", options_.n_layer - 1);
+    for (const std::int32_t id : expert.options().boundaries) {
+      require(id < options_.vocab_size, "splice: the expert's boundary id ", id, " is outside [0, ",
+              options_.vocab_size, ")");
+    }
     blocks[static_cast<std::size_t>(layer)].splice(std::move(expert));
   }
 
@@ -210,6 +217,14 @@ class MicroDeepSeek : detail::MoveOnly {
   static void check_targets(const Ids& ids, const Ids& targets) {
     require(targets.shape() == ids.shape(), name, ": the ids have shape ", ids.shape(),
             ", but the targets ", targets.shape());
+  }
+
+  /// The ids on the host or, since a GPU would have to wait for them, none if no layer asks.
+  std::vector<std::int32_t> ids_for_boundaries(const Ids& ids) const {
+    const bool wanted = std::any_of(blocks.begin(), blocks.end(), [](const auto& block) {
+      return block.expert && !block.expert->options().boundaries.empty();
+    });
+    return wanted ? ids.to_vector() : std::vector<std::int32_t>{};
   }
 
   static void add_loads(std::vector<std::vector<Index>>& totals,

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "hyperexpert/nn/attention.hpp"
@@ -22,6 +24,17 @@ struct MoEBlockOptions {
   ExpertsOptions experts{};
 };
 
+namespace detail {
+
+/// What decoding one sequence keeps of one layer.
+template <class B, class T>
+struct BlockCache {
+  KeysAndValues<B, T> attention;
+  ExpertCache<B, T> expert{};
+};
+
+}  // namespace detail
+
 /// A transformer layer over [..., time, n_embd]: X = x + attn(ln1(x)), then Y = X + moe(ln2(X)).
 /// The step from X to Y is what a hyper-expert learns, and can replace.
 template <class B, class T>
@@ -29,11 +42,13 @@ class MoEBlock : public Layer<MoEBlock<B, T>, B, T> {
   static_assert(detail::check_layer_types<B, T>());
 
   using Value = Variable<B, T>;
+  using Ids = std::span<const std::int32_t>;
 
  public:
   /// Each half has a norm and an add. A hyper-expert needs less than the half that it replaces.
   static constexpr std::size_t tape_nodes =
       CausalSelfAttention<B, T>::tape_nodes + MoEFeedForward<B, T>::tape_nodes + 4;
+  static_assert(GemmaHyperExpert<B, T>::tape_nodes <= MoEFeedForward<B, T>::tape_nodes + 3);
 
   RMSNorm<B, T> ln1;
   CausalSelfAttention<B, T> attn;
@@ -51,9 +66,11 @@ class MoEBlock : public Layer<MoEBlock<B, T>, B, T> {
                                   options.experts},
             rng) {}
 
-  Routed<B, T> forward(Recorder<B>& tape, const Value& x,
-                       detail::KeysAndValues<B, T>* past = nullptr) const {
-    return feed_forward(tape, attend(tape, x, past));
+  /// Only an expert with boundaries needs `ids`, one for each token, on the host.
+  Routed<B, T> forward(Recorder<B>& tape, const Value& x, Ids ids = {},
+                       detail::BlockCache<B, T>* past = nullptr) const {
+    return feed_forward(tape, attend(tape, x, past ? &past->attention : nullptr), ids,
+                        past ? &past->expert : nullptr);
   }
 
   /// From x to X.
@@ -63,7 +80,8 @@ class MoEBlock : public Layer<MoEBlock<B, T>, B, T> {
   }
 
   /// From X to Y. Without `moe` the router loss is zero, and there are no loads.
-  Routed<B, T> feed_forward(Recorder<B>& tape, const Value& x) const {
+  Routed<B, T> feed_forward(Recorder<B>& tape, const Value& x, Ids ids = {},
+                            ExpertCache<B, T>* past = nullptr) const {
     if (moe) {
       Routed<B, T> routed = (*moe)(tape, (*ln2)(tape, x));
       routed.output = add(tape, x, routed.output);
@@ -71,7 +89,7 @@ class MoEBlock : public Layer<MoEBlock<B, T>, B, T> {
     }
     const auto zero = output<Wide<T>>(tape, {});
     B::zero(zero.mutable_data(), sizeof(Wide<T>));
-    return {expert ? (*expert)(tape, x) : x, zero, {}};
+    return {expert ? expert->forward(tape, x, ids, past) : x, zero, {}};
   }
 
   /// Puts the expert in place of ln2, moe and their residual add, and frees them.
