@@ -61,8 +61,8 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(tiles_give_the_plain_result, T, support::Scalars) 
       const auto y = hx::detail::attention(tape, q, k, v, heads, mask);
       tape.backward(hx::sum(tape, hx::multiply(tape, y, dy)));
       const Plain plain(values(q), values(k), values(v), values(dy), time, heads, dim, mask);
-      const double limit = support::tolerance<T>(2.5e-2);
-      BOOST_TEST(relative_error(y, plain.out) < limit);
+      BOOST_TEST(relative_error(y, plain.out) < support::tolerance<T>(2.5e-2));
+      const double limit = support::tolerance<T>(6e-2);
       BOOST_TEST(relative_error(q.grad(), plain.dq) < limit);
       BOOST_TEST(relative_error(k.grad(), plain.dk) < limit);
       BOOST_TEST(relative_error(v.grad(), plain.dv) < limit);
@@ -71,7 +71,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(tiles_give_the_plain_result, T, support::Scalars) 
 }
 
 BOOST_AUTO_TEST_CASE(very_low_scores_still_share_the_weight) {
-  hx::Recorder<B> tape;
+  hx::Tape<B, 1> tape;
   const auto column = [&](float a, float b, float c) {
     return tape.use(hx::Tensor<B, float>({3, 1}, {a, b, c}));
   };

@@ -106,7 +106,7 @@ void for_each_parameter_path(const M& module, const F& f) {
       const auto place = std::lower_bound(seen.begin(), seen.end(), leaf.identity(), std::less<>{});
       if (place != seen.end() && *place == leaf.identity()) return;
       seen.insert(place, leaf.identity());
-      Leaf handle = leaf;
+      Leaf handle = leaf;  // NOLINT(performance-unnecessary-copy-initialization): f may write
       f(path, handle);
     }
   });

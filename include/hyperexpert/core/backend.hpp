@@ -67,7 +67,7 @@ namespace detail {
 template <Backend B>
 void require_memory(const char* what, double bytes) {
   const std::size_t total = B::total_memory();
-  require(bytes <= static_cast<double>(total), what, " needs ", std::fixed, std::setprecision(0),
+  require(bytes <= static_cast<double>(total), what, " needs ", &std::fixed, std::setprecision(0),
           bytes, " bytes, but there are ", total, " bytes of memory");
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <initializer_list>
 #include <locale>
 #include <sstream>
 #include <stdexcept>
@@ -16,18 +17,41 @@ class Error : public std::runtime_error {
 
 namespace detail {
 
+/// Anything that streams, with its type erased, so that all messages share one formatter.
+struct Part {
+  const void* value;
+  void (*print)(std::ostream& out, const void* value);
+
+  Part(const char* text)
+      : value(text),
+        print([](std::ostream& out, const void* from) { out << static_cast<const char*>(from); }) {}
+
+  template <class T>
+  Part(const T& part)
+      : value(&part),
+        print([](std::ostream& out, const void* from) { out << *static_cast<const T*>(from); }) {}
+};
+
 /// The parts as they stream, whatever the program's locale.
-template <class... Parts>
-std::string concat(const Parts&... parts) {
+[[gnu::noinline]] inline std::string join_parts(std::initializer_list<Part> parts) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  (text << ... << parts);
+  for (const Part& part : parts) part.print(text, part.value);
   return text.str();
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<Part> parts) {
+  throw Error(join_parts(parts));
+}
+
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  throw Error(concat(parts...));
+std::string concat(const Parts&... parts) {
+  return join_parts({Part(parts)...});
+}
+
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw_error({Part(parts)...});
 }
 
 }  // namespace detail

@@ -35,7 +35,7 @@ HX_KERNEL float exponential(float x) {
 #else
   constexpr float shifter = 12582912.0F;  // 1.5 · 2²³: adding it leaves an integer in the low bits
   const float bounded = select(x > 88.0F, 88.0F, x);
-  const std::uint32_t n_bits = bit_cast<std::uint32_t>(bounded * 1.44269504F + shifter);
+  const auto n_bits = bit_cast<std::uint32_t>(bounded * 1.44269504F + shifter);
   const auto n = static_cast<float>(static_cast<std::int32_t>(n_bits - 0x4b400000U));
   const float r = (bounded - n * 0.693359375F) + n * 2.12194440e-4F;  // ln 2 in two parts
   const float tail = 1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720)));

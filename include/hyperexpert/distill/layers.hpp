@@ -52,7 +52,7 @@ inline std::string fingerprint(const Cache& cache) {
     hash = random_bits(hash + bit_cast<std::uint32_t>(sample.x[i]),
                        bit_cast<std::uint32_t>(sample.y[i]));
   }
-  return concat(cache.rows(), " rows of width ", cache.width(), ", sample ", std::hex, hash);
+  return concat(cache.rows(), " rows of width ", cache.width(), ", sample ", &std::hex, hash);
 }
 
 /// Reads all of a cache that takes a second or so, for its values that are not finite. In a larger

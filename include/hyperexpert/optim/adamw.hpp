@@ -147,7 +147,7 @@ struct LeanAdamRule : AdamMoments<B, bfloat16, bfloat16> {
 
   /// The noise depends on the name and the step alone, so a resumed run repeats it.
   Body body(Trained<B, bfloat16>& trained, double lr) {
-    auto key = static_cast<std::uint64_t>(trained.steps);
+    std::uint64_t key = random_bits(0, static_cast<std::uint64_t>(trained.steps));
     for (const char letter : trained.name)
       key = random_bits(key, static_cast<unsigned char>(letter));
     return {this->formula(trained, lr),

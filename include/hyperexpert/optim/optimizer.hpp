@@ -75,7 +75,7 @@ class Trained {
 
   /// The weights at their full precision.
   Tensor<B, Wide<T>> master() {
-    const Tensor<B, T> value = parameter.value();
+    Tensor<B, T> value = parameter.value();
     if constexpr (std::same_as<T, Wide<T>>) {
       return value;
     } else {

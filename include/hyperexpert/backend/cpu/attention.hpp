@@ -52,7 +52,7 @@ class AttentionHead {
       });
 
       for (Index row = 0; row < rows; ++row) {
-        op_.log_sum[first_row_ + top + row] = highest[row] + std::log(total[row]);
+        op_.log_sum[first_row_ + top + row] = scale_ * highest[row] + std::log(total[row]);
         total[row] = 1 / total[row];
       }
       write({op_.out}, query_base_ + top * stride_, out, rows, total);
@@ -146,11 +146,11 @@ class AttentionHead {
     T* weights = weights_ + row * tile.width;
     const Index count = hide(tile, row, scores, -infinity<A>);
     const A scale = scale_;
-    const A top = std::max(highest, scale * Team::max(count, [=](Index i) { return scores[i]; }));
-    const A fade = tile.left > 0 ? exponential(highest - top) : 0;
+    const A top = std::max(highest, Team::max(count, [=](Index i) { return scores[i]; }));
+    const A fade = tile.left > 0 ? exponential(scale * (highest - top)) : 0;
     highest = top;
     total = total * fade + Team::sum(count, [=](Index i) {
-              return scores[i] = exponential(scale * scores[i] - top);
+              return scores[i] = exponential(scale * (scores[i] - top));
             });
 
     if (op_.mask.drops()) {

@@ -107,6 +107,7 @@ HX_AVX2 __attribute__((flatten)) void pack_words(const Words<T, RowStep, ColumnS
           // An integer sum, because the address may lie past the matrix.
           const auto here =
               reinterpret_cast<std::uintptr_t>(source.at(row + i, column) + half * source.stride);
+          // NOLINTNEXTLINE(performance-no-int-to-ptr)
           __builtin_prefetch(reinterpret_cast<const void*>(here + ahead), 0, 2);
         }
       }
