@@ -11,6 +11,7 @@ option(HYPEREXPERT_BUILD_TESTS "Build the tests" OFF)
 option(HYPEREXPERT_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(HYPEREXPERT_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(HYPEREXPERT_WITH_MPI "Use MPI where it is found" ON)
+option(HYPEREXPERT_CUDA "Use CUDA where it is found" ON)
 option(HYPEREXPERT_WARNINGS_AS_ERRORS "Fail our own programs' builds on a warning" OFF)
 
 add_library(hyperexpert INTERFACE)
@@ -29,6 +30,14 @@ endif()
 
 if(HYPEREXPERT_INSTALL)
   include(cmake/Install.cmake)
+endif()
+
+include(cmake/Cuda.cmake)
+if(HYPEREXPERT_CUDA)
+  hyperexpert_add_cuda_target(GLOBAL)
+  if(HYPEREXPERT_BUILD_EXAMPLES OR HYPEREXPERT_BUILD_BENCHMARKS OR HYPEREXPERT_BUILD_TESTS)
+    hyperexpert_enable_nvcc()
+  endif()
 endif()
 
 include(cmake/Programs.cmake)

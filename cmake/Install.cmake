@@ -9,7 +9,8 @@ write_basic_package_version_file(${version_file} COMPATIBILITY SameMajorVersion 
 install(DIRECTORY include/ TYPE INCLUDE FILES_MATCHING PATTERN "*.hpp")
 install(TARGETS hyperexpert EXPORT hyperexpertTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT hyperexpertTargets NAMESPACE hyperexpert:: DESTINATION ${package_folder})
-install(FILES cmake/hyperexpertConfig.cmake cmake/Dependencies.cmake ${version_file}
+install(FILES cmake/hyperexpertConfig.cmake cmake/Dependencies.cmake cmake/Cuda.cmake
+              ${version_file}
         DESTINATION ${package_folder})
 install(FILES LICENSE TYPE DOC)
 

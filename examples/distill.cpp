@@ -27,6 +27,9 @@ void add_training_flags(CLI::App& app, hx::DistillOptions& options) {
   app.add_option("--seed", options.seed, "For the weights and the order")->capture_default_str();
   app.add_flag("--normalize", options.normalize, "Normalise each token inside the expert");
   app.add_flag("--baseline", options.baseline, "Also train a dense MLP of the same size");
+  app.add_option("--chunk", options.chunk, "Tokens that share one generated U and V")
+      ->capture_default_str();
+  app.add_flag("--base-only", options.base_only, "Train the dense base alone, with no generator");
   app.add_flag("--lean", options.lean, "With bf16, train in 8 bytes a parameter, not 16");
   app.add_option("--buffer-mib", options.buffer_mib, "The buffer that mixes tokens, in MiB")
       ->capture_default_str();
@@ -68,6 +71,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   example::Cluster cluster;
   return cluster.run(app, argc, argv, [&] {
     example::catch_stop_signals();
+    target.local_rank = cluster.local_rank;
     std::optional<example::Progress> progress;
     const hx::DistillCallbacks callbacks{
         .on_start = [&](const std::string& label, hx::Index step,

@@ -101,7 +101,8 @@ void evaluate(const Settings& settings) {
   example::add_training_charts(
       report, hx::read_metrics(std::filesystem::path(settings.model) / "metrics.jsonl"));
   if (has_experts) {
-    for (const auto& layer : hx::read_distilled(settings.experts)) hx::add_layer(report, layer);
+    report.heading("Distilling its blocks");
+    hx::add_overview(report, hx::read_distilled(settings.experts));
   }
   report.write(settings.report);
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <cstdlib>
 #include <hyperexpert/distill/markup.hpp>
 #include <iostream>
 #include <string>
@@ -73,7 +74,8 @@ class Progress {
   hx::Index first_;
   Clock::time_point start_ = Clock::now();
   double shown_ = 0;
-  bool terminal_ = isatty(STDOUT_FILENO) != 0;
+  // mpirun gives its ranks a terminal even where its own output goes to a file.
+  bool terminal_ = isatty(STDOUT_FILENO) != 0 && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr;
   bool open_ = false;  // whether the cursor stands after a bar
 };
 

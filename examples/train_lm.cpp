@@ -150,6 +150,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   example::Cluster cluster;
   return cluster.run(app, argc, argv, [&] {
     example::catch_stop_signals();
+    target.local_rank = cluster.local_rank;
     target.dispatch([&]<class B, class T>() { train<B, T>(settings, cluster.world); });
   });
 }

@@ -78,6 +78,11 @@ def load_expert(path: str | Path) -> GemmaHyperExpert:
         if version > FORMAT_VERSION:
             raise ValueError(f"its format_version is {version}, newer than {FORMAT_VERSION}")
         state = load_file(path)
+        if mark := next((name for name in state if name.startswith("chunk_")), None):
+            raise ValueError(
+                f"it is chunked ({mark}), and only the C++ library runs chunked experts; "
+                "for PyTorch, run distill without --chunk"
+            )
         c, d = state["enc.weight"].shape
         r, b = len(state["g_u.weight"]) // d, len(state["b_fc.weight"])
         with torch.device("meta"):

@@ -56,6 +56,13 @@ BOOST_AUTO_TEST_CASE(a_bad_cache_names_its_file_and_cause) {
                        {"1000000", "changed"});
 }
 
+BOOST_AUTO_TEST_CASE(an_output_folder_needs_room) {
+  hx::detail::require_disk(folder / "new/out", 1);
+  support::check_error([&] { hx::detail::require_disk(folder / "new/out", 1e18); },
+                       {"new/out", "1,000,000,000,000,000,000 bytes"});
+  support::check_error([&] { hx::detail::require_disk(put("") / "out", 1); }, {"not a folder"});
+}
+
 BOOST_AUTO_TEST_CASE(the_held_out_rows_are_the_ends_of_equal_parts) {
   using Range = std::array<Index, 2>;
   BOOST_TEST((hx::Split(25).held_out_ranges() == std::vector<Range>{{11, 12}, {24, 25}}));

@@ -31,7 +31,7 @@ BOOST_AUTO_TEST_CASE(a_chart_draws_what_it_can_and_stays_finite) {
       const std::string svg =
           hx::detail::ChartDrawing({"", "", "", {{"", points}}, log, log}).html();
       for (const char* word : {"nan", "inf", "–"}) BOOST_TEST(occurrences(svg, word) == 0U, svg);
-      BOOST_TEST(occurrences(svg, "<text") >= 6U, svg);
+      BOOST_TEST(occurrences(svg, "<text") >= 4U, svg);
     }
   }
   BOOST_TEST(hx::format_count(-123'456) == "-123,456");

@@ -76,4 +76,47 @@ BOOST_AUTO_TEST_CASE(any_share_from_any_step_is_part_of_one_sequence_of_training
   BOOST_TEST(whole == hx::Split(100).training_rows(100));
 }
 
+BOOST_AUTO_TEST_CASE(chunks_stay_whole_and_hold_each_training_token_once_an_epoch) {
+  // Two shards of 200 rows, and x is the row's number.
+  for (const Index first : {0, 200}) {
+    const Matrix x = table(200, 1, [&](Index row, Index) { return first + row; });
+    hx::SafetensorsWriter writer;
+    writer.add("x", x);
+    writer.add("y", x);
+    writer.add("offsets", hx::Tensor<B, Index>({3}, {0, 7, 100}));
+    writer.write(folder / (std::to_string(first) + ".safetensors"));
+  }
+  const hx::Cache source(folder);
+  const std::vector<Index> starts{0, 7, 100, 200, 207, 300};
+  BOOST_TEST(source.sequence_starts() == starts);
+  const std::vector<Index> training = hx::Split(400).training_rows(400);
+  const Index steps = hx::detail::Chunking(source, 3).training_count();
+  const hx::detail::Scaling unscaled(1);
+  const auto read = [&](Index first_step) {
+    hx::detail::TokenStream<float> chunks(source, unscaled,
+                                          {7, 1000, 1, 0, 1, first_step, steps, 3});
+    const auto batch = hx::detail::Batch<B, float>::uninitialized(1, 1, 3);
+    std::vector<Index> rows;
+    for (Index step = first_step; step < steps; ++step) {
+      chunks.next(batch);
+      const auto first = static_cast<Index>(batch.input.data()[0]);
+      const bool opens = std::count(starts.begin(), starts.end(), first) > 0 ||
+                         std::count(training.begin(), training.end(), first - 1) == 0;
+      BOOST_TEST(batch.summary.item() == static_cast<float>(opens ? first : first - 1));
+      for (Index i = 0; i < 3; ++i) {
+        const bool real = batch.weight.data()[i] > 0;
+        BOOST_TEST(batch.input.data()[i] == static_cast<float>(real ? first + i : 0));
+        if (real) rows.push_back(first + i);
+      }
+    }
+    return rows;
+  };
+  std::vector<Index> whole = read(0);
+  const std::vector<Index> resumed = read(50);
+  BOOST_TEST(std::equal(resumed.rbegin(), resumed.rend(), whole.rbegin()));
+  BOOST_TEST(whole != training);
+  std::sort(whole.begin(), whole.end());
+  BOOST_TEST(whole == training);
+}
+
 BOOST_AUTO_TEST_SUITE_END()

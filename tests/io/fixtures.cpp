@@ -29,6 +29,12 @@ Expert expert(bool normalize) {
   return patterned(std::move(made));
 }
 
+Expert chunked() {
+  hx::Rng rng;
+  return patterned(
+      Expert({.d = 4, .c = 3, .r = 2, .b = 5, .chunk = 3, .boundaries = {0, 12}}, rng));
+}
+
 hx::Tensor<B, float> array() { return {{2, 3}, {1, -2, 0.5, 4, 5, 6}}; }
 
 BOOST_AUTO_TEST_CASE(write, *boost::unit_test::disabled()) {
@@ -38,6 +44,7 @@ BOOST_AUTO_TEST_CASE(write, *boost::unit_test::disabled()) {
   hx::Rng rng;
   hx::save(folder / "expert.safetensors", expert(false));
   hx::save(folder / "normalized.safetensors", expert(true));
+  hx::save(folder / "chunked.safetensors", chunked());
   hx::save(folder / "model.safetensors", patterned(Model(small_model, rng)));
   hx::save_npy(folder / "array.npy", array());
   Run<hx::bfloat16> run(1);
@@ -56,6 +63,9 @@ BOOST_AUTO_TEST_CASE(version_1_opens) {
   BOOST_TEST((weights(plain) == weights(expert(false))));
   BOOST_TEST((weights(normalized) == weights(expert(true))));
   BOOST_TEST((normalized.input_scale.value().to_vector() == expert(true).input_scale->to_vector()));
+  const auto by_chunk = hx::load_expert<B, float>(folder / "chunked.safetensors");
+  BOOST_TEST((by_chunk.options() == chunked().options()));
+  BOOST_TEST((weights(by_chunk) == weights(chunked())));
   BOOST_TEST((hx::Npy(folder / "array.npy").read<B, float>().to_vector() == array().to_vector()));
 
   hx::Rng rng;

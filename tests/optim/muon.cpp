@@ -1,5 +1,6 @@
 #include <numbers>
 
+#include "io/files.hpp"
 #include "support/backend.hpp"
 
 BOOST_AUTO_TEST_SUITE(muon)
@@ -95,6 +96,26 @@ BOOST_AUTO_TEST_CASE(a_zero_gradient_only_decays_and_none_does_nothing) {
   muon.step();
   BOOST_TEST(weight.to_vector() == (std::vector{0.5F, 0.5F}));
   support::check_error([&] { hx::Muon(weight, {.momentum = 1}); }, {"Muon", "momentum", "1"});
+}
+
+BOOST_FIXTURE_TEST_CASE(a_checkpoint_resumes_to_the_same_bits, files::Folder) {
+  using Weight = hx::Parameter<B, hx::bfloat16>;
+  const std::vector first{Weight(hx::randn<B, hx::bfloat16>({2, 3}, rng))};
+  const std::vector second{Weight(hx::zeros<B, hx::bfloat16>({2, 3}))};
+  const auto train = [](const std::vector<Weight>& model, hx::Muon& muon, double sign) {
+    for (int step = 0; step < 10; ++step) {
+      set_gradient(model[0], {1, sign, 3, 0.5, sign * step, 7});
+      muon.step();
+    }
+  };
+  hx::Muon original(first, {.lr = 0.01});
+  hx::Muon resumed(second);
+  train(first, original, 1);
+  hx::save_checkpoint(folder / "muon", first, original, {});
+  hx::load_checkpoint(folder / "muon", second, resumed);
+  train(first, original, -1);
+  train(second, resumed, -1);
+  BOOST_TEST(support::values(first[0]) == support::values(second[0]));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

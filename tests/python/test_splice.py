@@ -1,5 +1,7 @@
 import gc
+import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,6 +87,12 @@ def truncated(folder):
     path.write_bytes(path.read_bytes()[:-1])
 
 
+def chunked(folder):
+    (folder / "layer_1").mkdir()
+    fixture = Path(__file__).parents[1] / "fixtures/v1/chunked.safetensors"
+    shutil.copy(fixture, folder / "layer_1/expert.safetensors")
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -92,6 +100,7 @@ def truncated(folder):
         (lambda folder: write_expert(folder, 3), "no layer 3: its layers are 0 to 2"),
         (lambda folder: (folder / "layer_2").mkdir(), "expert.safetensors is missing"),
         (truncated, "cannot read an expert from .*layer_1"),
+        (chunked, r"layer_1.*it is chunked \(chunk_3_after_0_12\).*without --chunk"),
     ],
 )
 def test_experts_that_do_not_fit_change_nothing(ids, tmp_path, spoil, message):

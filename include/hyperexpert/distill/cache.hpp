@@ -75,6 +75,18 @@ class Cache {
   Index rows() const { return starts_.back(); }
   Index width() const { return width_; }
 
+  /// Row 0 and the other rows where sequences start, from each shard's `offsets`.
+  std::vector<Index> sequence_starts() const {
+    std::vector<Index> rows{0};
+    for (std::size_t i = 0; i < shards_.size(); ++i) {
+      for (const Index offset : detail::Shard(shards_[i]).offsets()) {
+        const Index row = starts_[i] + offset;
+        if (rows.back() < row && row < starts_.back()) rows.push_back(row);
+      }
+    }
+    return rows;
+  }
+
  private:
   friend class CacheReader;
 

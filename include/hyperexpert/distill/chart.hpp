@@ -41,6 +41,7 @@ class Axis {
   bool shows(double value) const { return std::abs(value) < 1e300 && (!log_ || value > 1e-300); }
 
   void include(double value) {
+    whole_ = whole_ && value == std::round(value);
     low_ = std::min(low_, warp(value));
     high_ = std::max(high_, warp(value));
   }
@@ -79,10 +80,11 @@ class Axis {
  private:
   double warp(double value) const { return log_ ? std::log10(value) : value; }
 
-  static std::vector<double> even_ticks(double low, double high) {
+  std::vector<double> even_ticks(double low, double high) const {
     const double least = (high - low) / 7;
     const double unit = std::pow(10, std::floor(std::log10(least)));
-    const double step = unit * (least <= 2 * unit ? 2 : least <= 5 * unit ? 5 : 10);
+    const double round = unit * (least <= 2 * unit ? 2 : least <= 5 * unit ? 5 : 10);
+    const double step = whole_ ? std::max(round, 1.0) : round;
     std::vector<double> ticks;
     for (int i = 0; i < 8; ++i) {
       const double tick = (std::ceil(low / step) + i) * step;
@@ -94,6 +96,7 @@ class Axis {
   bool log_;
   double first_;
   double last_;
+  bool whole_ = true;  // there is no layer 1.5
   double low_ = HUGE_VAL;
   double high_ = -HUGE_VAL;
 };

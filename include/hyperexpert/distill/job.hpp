@@ -39,6 +39,7 @@ struct Job {
       Cache opened(layer_path(cache, names[i]), options.npy);
       Metadata all = settings;
       all["cache"] = fingerprint(opened);
+      if (options.chunk > 1) all["offsets"] = offsets_fingerprint(opened);
       if (group.rank() == 0) widths[i] = opened.width();
       own.push_back(
           {i, names[i], std::move(opened), {layer_path(out, names[i]), options.run, all}});

@@ -55,6 +55,14 @@ inline std::string fingerprint(const Cache& cache) {
   return concat(cache.rows(), " rows of width ", cache.width(), ", sample ", &std::hex, hash);
 }
 
+/// The same for where its sequences start.
+inline std::string offsets_fingerprint(const Cache& cache) {
+  const std::vector<Index> starts = cache.sequence_starts();
+  std::uint64_t hash = 0;
+  for (const Index row : starts) hash = random_bits(hash, static_cast<std::uint64_t>(row));
+  return concat(starts.size(), " sequences, hash ", &std::hex, hash);
+}
+
 /// Reads all of a cache that takes a second or so, for its values that are not finite. In a larger
 /// one, they show when training meets them.
 inline void scan_if_small(const Cache& cache) {

@@ -31,6 +31,10 @@ struct DistillOptions {
   Index buffer_mib = 128;       // the mixing buffer
   NpyOptions npy{};
   RunOptions run{};
+  /// GemmaHyperExpertOptions::chunk. Above 1 it needs the shards' `offsets`, and `batch` is rounded
+  /// down to whole chunks.
+  Index chunk = 1;
+  bool base_only = false;  // train no generator: c = r = 1, and g_v stays zero
 };
 
 struct DistillCallbacks {
@@ -53,10 +57,16 @@ inline void check_options(const DistillOptions& options, DType dtype) {
   for (const Index b : options.b) require_positive("distill", "--b", b);
   for (const auto& [name, count] : {std::pair{"--steps", options.steps},
                                     {"--batch", options.batch},
+                                    {"--chunk", options.chunk},
                                     {"--buffer-mib", options.buffer_mib}}) {
     require(0 < count && count <= INT32_MAX, "distill: ", name, " must be from 1 to ", INT32_MAX,
             ", but is ", count);
   }
+  require(options.chunk <= options.batch, "distill: --batch ", options.batch,
+          " cannot hold a whole --chunk of ", options.chunk);
+  require(!options.base_only ||
+              (options.c.empty() && options.r.empty() && options.chunk == 1 && !options.budget),
+          "distill: --base-only trains no generator, so it takes no --c, --r, --chunk or --budget");
   const double lr = options.lr.value_or(1);
   require(lr > 0 && std::isfinite(lr), "distill: --lr must be finite and above 0, but is ", lr);
   require(!options.lean || dtype == DType::bf16, "distill: --lean needs --dtype bf16");
@@ -85,6 +95,8 @@ inline Metadata settings_of(const DistillOptions& options, DType dtype) {
                                              : "fp64"},
           {"--normalize", flag(options.normalize)},
           {"--baseline", flag(options.baseline)},
+          {"--chunk", std::to_string(options.chunk)},
+          {"--base-only", flag(options.base_only)},
           {"--lean", flag(options.lean)},
           {"--budget", options.budget ? std::to_string(*options.budget) : "none"},
           {"--buffer-mib", std::to_string(options.buffer_mib)}};

@@ -156,16 +156,21 @@ void fold(const Scaling& scaling, GemmaHyperExpert<B, T>& expert) {
   }
 }
 
-/// ŷ − x, for an expert that works in these scales.
+/// ŷ − x, for an expert that works in these scales. A chunked one needs each token's summary.
 template <class B, class T>
 std::vector<float> predict_change(const GemmaHyperExpert<B, T>& expert, const Scaling& scaling,
-                                  const Tokens& tokens) {
-  const Tensor<B, float> x({tokens.rows, tokens.width}, tokens.x);
-  scale_weights(x, 1, Tensor<B, float>({tokens.width}, scaling.input));
-  const Tensor<B, float> change =
-      cast<float>(infer_by_token(cast<T>(x), [&](auto& tape, const Variable<B, T>& part) {
-        return expert.change(tape, part);
-      }));
+                                  const Tokens& tokens, const std::vector<float>& summaries = {}) {
+  const auto scaled = [&](const std::vector<float>& values) {
+    const Tensor<B, float> rows({tokens.rows, tokens.width}, values);
+    scale_weights(rows, 1, Tensor<B, float>({tokens.width}, scaling.input));
+    return cast<T>(rows);
+  };
+  Recorder<B>& tape = inference_recorder<B>();
+  const Scope<B> scratch(tape);
+  const Tensor<B, T> x = scaled(tokens.x).reshape({tokens.rows, 1, tokens.width});
+  const Tensor<B, float> change = cast<float>(
+      (summaries.empty() ? expert.change(tape, x) : expert.change(tape, x, scaled(summaries)))
+          .to_tensor());
   scale_weights(change, scaling.output);
   return change.to_vector();
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "hyperexpert/io/npy.hpp"
 #include "hyperexpert/io/safetensors.hpp"
@@ -67,6 +68,23 @@ class Shard {
     require((in == out || flattened) && in.rank() > 0 && in.width() > 0, path_, ": x has shape ",
             in, " and y ", out, ", but they must have one shape [..., d]");
     return in;
+  }
+
+  /// The shard's rows where sequences start.
+  std::vector<Index> offsets() const {
+    require(file_ && file_->contains("offsets"), path_,
+            " has no tensor offsets, the rows where its sequences start, which --chunk needs; "
+            "capture writes safetensors shards that have it");
+    const Shape sizes = file_->shape("offsets");
+    std::vector<Index> rows(static_cast<std::size_t>(sizes.size()));
+    file_->read_rows<Index>("offsets", 0, sizes.rows(), rows.data());
+    const Index count = shape().rows();
+    for (Index least = 0; const Index row : rows) {
+      require(least <= row && row <= count, path_, ": its offsets must ascend within its ", count,
+              " rows, but ", row, " is outside [", least, ", ", count, "]");
+      least = row;
+    }
+    return rows;
   }
 
  private:

@@ -6,21 +6,25 @@
 #include <utility>
 #include <vector>
 
+#include "hyperexpert/distill/chunking.hpp"
 #include "hyperexpert/distill/order.hpp"
 #include "hyperexpert/distill/scaling.hpp"
 
 namespace hyperexpert::detail {
 
-/// Tokens that are ready to train on.
+/// Chunks that are ready to train on, each filled up to its length with rows of weight 0.
 template <class B, class T>
 struct Batch {
   Tensor<B, T> input;       // [rows, d]
   Tensor<B, T> target;      // [rows, d]
   Tensor<B, float> weight;  // [rows]
+  Tensor<B, T> summary;     // [chunks, d], or no columns where a chunk is one token
 
-  static Batch uninitialized(Index rows, Index width) {
+  static Batch uninitialized(Index chunks, Index width, Index length = 1) {
+    const Index rows = chunks * length;
     return {Tensor<B, T>::uninitialized({rows, width}), Tensor<B, T>::uninitialized({rows, width}),
-            Tensor<B, float>::uninitialized({rows})};
+            Tensor<B, float>::uninitialized({rows}),
+            Tensor<B, T>::uninitialized({chunks, length > 1 ? width : 0})};
   }
 };
 
@@ -52,7 +56,8 @@ struct PrepareTokens {
 };
 
 /// Which tokens a stream gives: of the steps from `first_step` to before `steps`, the rows from
-/// `share_begin` to before `share_end` of each batch.
+/// `share_begin` to before `share_end` of each batch. With a `chunk` above 1, these three
+/// count chunks.
 struct StreamPlan {
   std::uint64_t seed;
   Index buffer_bytes;
@@ -61,6 +66,7 @@ struct StreamPlan {
   Index share_end;
   Index first_step;
   Index steps;
+  Index chunk = 1;
 
   bool wants(Index position) const {
     const Index step = position / batch;
@@ -79,14 +85,15 @@ class TokenStream {
       : cache_(cache),
         scaling_(scaling),
         plan_(plan),
-        split_(cache.rows()),
+        chunking_(cache, plan.chunk),
         // As if T were float, so that the order does not depend on it.
-        order_(split_.training_count(),
-               std::max<Index>(plan.buffer_bytes / (16 * cache.width()), 1), plan.seed),
+        order_(chunking_.training_count(),
+               std::max<Index>(plan.buffer_bytes / (16 * cache.width() * plan.chunk), 1),
+               plan.seed),
         step_(plan.first_step),
         window_(order_.window_of(step_ * plan.batch) - 1),
-        front_(Window::uninitialized(order_.window_size(), cache.width())),
-        back_(Window::uninitialized(order_.window_size(), cache.width())) {
+        front_(Window::uninitialized(order_.window_size(), cache.width(), plan.chunk)),
+        back_(Window::uninitialized(order_.window_size(), cache.width(), plan.chunk)) {
     fill_in_background();
   }
   TokenStream(const TokenStream&) = delete;
@@ -103,12 +110,14 @@ class TokenStream {
       while (window_ < order_.window_of(position)) advance();
       const Index slot = position - order_.first_position(window_);
       count = std::min(rows - done, order_.first_position(window_ + 1) - position);
-      const auto copy = [&](const auto& to, const auto& from) {
-        to.slice(done, done + count).assign(from.slice(slot, slot + count).span());
+      const auto copy = [&](const auto& to, const auto& from, Index each) {
+        to.slice(done * each, (done + count) * each)
+            .assign(from.slice(slot * each, (slot + count) * each).span());
       };
-      copy(batch.input, front_.input);
-      copy(batch.target, front_.target);
-      copy(batch.weight, front_.weight);
+      copy(batch.input, front_.input, plan_.chunk);
+      copy(batch.target, front_.target, plan_.chunk);
+      copy(batch.weight, front_.weight, plan_.chunk);
+      if (plan_.chunk > 1) copy(batch.summary, front_.summary, 1);
     }
   }
 
@@ -133,12 +142,17 @@ class TokenStream {
     const Index first = order_.first_position(window);
     std::vector<Index> rows;
     std::vector<Index> slots;
-    for (const auto [token, position] : order_.visits(window)) {
+    CacheReader reader(cache_);
+    for (const auto [number, position] : order_.visits(window)) {
       if (!plan_.wants(position)) continue;
-      rows.push_back(split_.training_row(token));
-      slots.push_back(position - first);
+      const Chunk chunk = chunking_.training_chunk(number);
+      for (Index row = chunk.first; row < chunk.end; ++row) {
+        rows.push_back(row);
+        slots.push_back((position - first) * plan_.chunk + row - chunk.first);
+      }
+      if (plan_.chunk > 1) frame(chunk, position - first, read_summary(reader, chunk));
     }
-    CacheReader(cache_).for_each_piece(rows, 32, [&](const Tokens& tokens, std::size_t done) {
+    reader.for_each_piece(rows, 32, [&](const Tokens& tokens, std::size_t done) {
       for_each_row<EigenCpu>(
           tokens.rows, tokens.width,
           PrepareTokens<T>{tokens.width, tokens.x.data(), tokens.y.data(), slots.data() + done,
@@ -148,10 +162,25 @@ class TokenStream {
     });
   }
 
+  /// Writes what a chunk has beside its tokens: the summary, and zeros after a short one.
+  void frame(const Chunk& chunk, Index slot, const std::vector<float>& summary) {
+    T* out = back_.summary.slice(slot, slot + 1).mutable_data();
+    for (std::size_t i = 0; i < summary.size(); ++i)
+      out[i] = static_cast<T>(summary[i] * scaling_.input[i]);
+    const auto pad = [&](const auto& tensor) {
+      auto rest =
+          tensor.slice(slot * plan_.chunk + chunk.end - chunk.first, (slot + 1) * plan_.chunk);
+      EigenCpu::zero(rest.mutable_data(), rest.bytes());
+    };
+    pad(back_.input);
+    pad(back_.target);
+    pad(back_.weight);
+  }
+
   const Cache& cache_;
   const Scaling& scaling_;
   StreamPlan plan_;
-  Split split_;
+  Chunking chunking_;
   TokenOrder order_;
   Index step_;
   Index window_;  // the one in front

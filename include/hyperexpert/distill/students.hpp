@@ -45,19 +45,19 @@ inline Sizes sizes_within(Index d, Index parameters, const DistillOptions& optio
   if (!options.b.empty()) {
     const Index b = options.b.front();
     const Index c = (parameters - expert_params(d, 0, r, b)) / per_code;
-    return {d, std::max<Index>(c, 1), r, b, options.normalize};
+    return {d, std::max<Index>(c, 1), r, b, options.normalize, options.chunk};
   }
   const Index c = or_default(options.c, std::max<Index>(parameters / 10 / per_code, 1)).front();
-  return with_widest_base({d, c, r, 1, options.normalize}, parameters);
+  return with_widest_base({d, c, r, 1, options.normalize, options.chunk}, parameters);
 }
 
 /// Every combination of the sizes given, once.
 inline std::vector<Sizes> size_grid(Index d, const DistillOptions& options) {
   std::vector<Sizes> grid;
-  for (const Index c : or_default(options.c, std::max<Index>(d / 8, 8))) {
-    for (const Index r : or_default(options.r, default_rank)) {
+  for (const Index c : or_default(options.c, options.base_only ? 1 : std::max<Index>(d / 8, 8))) {
+    for (const Index r : or_default(options.r, options.base_only ? 1 : default_rank)) {
       for (const Index b : or_default(options.b, std::max<Index>(d, 32))) {
-        const Sizes sizes{d, c, r, b, options.normalize};
+        const Sizes sizes{d, c, r, b, options.normalize, options.chunk};
         if (std::find(grid.begin(), grid.end(), sizes) == grid.end()) grid.push_back(sizes);
       }
     }

@@ -36,11 +36,9 @@ inline std::vector<DistilledLayer> read_distilled(const std::filesystem::path& o
 namespace detail {
 
 inline constexpr const char* errors_explained =
-    "Errors are on held-out tokens. relMSE is Σ‖ŷ − y‖² / Σ‖y‖², which the residual flatters. "
-    "Pooled "
-    "is Σ‖ŷ − y‖² / Σ‖y − x‖², relative to the block's change, and median is the median of that "
-    "ratio "
-    "over tokens: 1 is no better than removing the block.";
+    "Errors are on held-out tokens. relMSE is Σ‖ŷ−y‖²/Σ‖y‖², which the residual flatters. "
+    "Pooled is Σ‖ŷ−y‖²/Σ‖y−x‖², relative to the block's change, and median is the median of "
+    "that ratio over tokens: 1 is no better than removing the block.";
 
 inline Report::Row error_row(const std::string& name, const Record& model) {
   std::string sizes;
@@ -130,7 +128,8 @@ inline void add_layer(Report& report, const DistilledLayer& layer) {
   report.chart({"Training loss",
                 "step",
                 "relative to the identity's",
-                {{"expert", curve(layer.records, "/loss")}},
+                {{layer.result.contains("sweep") ? "the first expert" : "expert",
+                  curve(layer.records, "/loss")}},
                 true});
 }
 

@@ -42,24 +42,26 @@ class Trainer {
           const Communicator& ranks)
       : scaling_(cache),
         damping_(options.normalize ? 1 : 1 / scaling_.scatter),
-        experts(fresh_experts(students, options.seed)),
+        experts(fresh_experts(students, options)),
         optimizer(experts, optimizer_options(students, damping_, options.lean)),
         cache_(cache),
         students_(students),
         options_(options),
         ranks_(ranks),
+        chunking_(cache, options.chunk),
+        batch_chunks_(options.batch / options.chunk),
         losses_({std::ssize(students)}),
         norms_(students.size()),
         guards_(students.size()) {}
 
   /// Starts to read, for the steps after the first `step`.
   void seek(Index step) {
-    const Share share = ranks_.share(options_.batch);
+    const Share share = ranks_.share(batch_chunks_);
     step_ = step;
     stream_.emplace(cache_, scaling_,
-                    StreamPlan{options_.seed, options_.buffer_mib << 20, options_.batch,
-                               share.first, share.first + share.count, step, options_.steps});
-    batch_ = Batch<B, T>::uninitialized(share.count, cache_.width());
+                    StreamPlan{options_.seed, options_.buffer_mib << 20, batch_chunks_, share.first,
+                               share.first + share.count, step, options_.steps, options_.chunk});
+    batch_ = Batch<B, T>::uninitialized(share.count, cache_.width(), options_.chunk);
     stream_->next(batch_);
   }
 
@@ -95,8 +97,15 @@ class Trainer {
   }
 
   Errors errors(std::size_t student, std::span<const Index> rows) const {
+    CacheReader reader(cache_);
+    auto row = rows.begin();
     return measure_errors(cache_, rows, [&](const Tokens& tokens) {
-      return predict_change(experts[student], scaling_, tokens);
+      std::vector<float> summaries;
+      for (Index i = 0; i < tokens.rows && students_[student].sizes.chunk > 1; ++i) {
+        const std::vector<float> summary = read_summary(reader, chunking_.chunk_of(*row++));
+        summaries.insert(summaries.end(), summary.begin(), summary.end());
+      }
+      return predict_change(experts[student], scaling_, tokens, summaries);
     });
   }
 
@@ -105,24 +114,30 @@ class Trainer {
 
  private:
   std::vector<Expert> fresh_experts(const std::vector<Student>& students,
-                                    std::uint64_t seed) const {
+                                    const DistillOptions& options) const {
     std::vector<Expert> fresh;
     for (const Student& student : students) {
-      Rng rng(seed);
+      Rng rng(options.seed);
       const Expert& expert = fresh.emplace_back(student.sizes, rng);
-      scale_weights(
-          expert.g_u.weight.value(),
-          student.dense ? 0 : static_cast<float>(damping_) * generator_shrink(student.sizes));
+      scale_weights(expert.g_u.weight.value(),
+                    student.dense || options.base_only
+                        ? 0
+                        : static_cast<float>(damping_) * generator_shrink(student.sizes));
     }
     return fresh;
   }
 
+  Variable<B, T> predict(std::size_t i) {
+    if (students_[i].dense || options_.base_only) return experts[i].base(tape_, batch_.input);
+    if (options_.chunk == 1) return experts[i].change(tape_, batch_.input);
+    const Shape chunks{batch_.summary.shape()[0], options_.chunk, cache_.width()};
+    return experts[i].change(tape_, batch_.input.reshape(chunks), batch_.summary);
+  }
+
   void differentiate(std::size_t i) {
     tape_.clear();
-    const auto change = students_[i].dense ? experts[i].base(tape_, batch_.input)
-                                           : experts[i].change(tape_, batch_.input);
-    const auto loss = weighted_error(tape_, change, batch_.target, batch_.weight,
-                                     1 / static_cast<double>(options_.batch));
+    const auto loss = weighted_error(tape_, predict(i), batch_.target, batch_.weight,
+                                     1 / static_cast<double>(batch_chunks_ * options_.chunk));
     tape_.backward(loss);
     B::copy(losses_.mutable_data() + i, loss.data(), sizeof(Wide<T>));
   }
@@ -131,6 +146,8 @@ class Trainer {
   std::vector<Student> students_;
   const DistillOptions& options_;
   Communicator ranks_;
+  Chunking chunking_;
+  Index batch_chunks_;
   Index step_ = 0;
   std::optional<TokenStream<T>> stream_;
   Batch<B, T> batch_;

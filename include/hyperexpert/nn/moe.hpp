@@ -87,8 +87,10 @@ class MoEFeedForward : public Layer<MoEFeedForward<B, T>, B, T> {
     return {drop(tape, y), routing.router_loss, std::move(routing.loads)};
   }
 
-  /// The balance loss is not a sum over tiles, so the router also sees the batch whole.
+  /// The balance loss is not a sum over tiles, so the router also sees the batch whole. A GPU takes
+  /// no tiles: each would wait for the host.
   Routed<B, T, Tensor> infer(const Tensor<B, T>& x) const {
+    if (!B::is_host) return Layer<MoEFeedForward, B, T>::infer(x);
     auto routing = router(x);
     const auto run = [&](Recorder<B>& tape, const Value& part) {
       return forward(tape, part).output;

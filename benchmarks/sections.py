@@ -1,0 +1,172 @@
+"""The suite's sections. Each yields the rows of one table, as it measures them."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from contenders import HERE, WITHOUT_AVX512, Machine, Timing
+
+Row = dict[str, Any]
+D, R, B, TOKENS = 2816, 4, 512, 512
+FLAGSHIP = 9728
+
+
+def parameters(c: int) -> int:
+    return (D + 1) * (c + B) + D * (2 * R * c + B + 1)
+
+
+def step_flops(c: int, tokens: int = TOKENS) -> float:
+    """The generators' five products, the encoder's and b_fc's two each, and b_proj's three."""
+    return 2.0 * tokens * D * (5 * R * c + 2 * c + 5 * B)
+
+
+@dataclass(frozen=True)
+class Race:
+    name: str
+    flags: str
+    peer_flags: str = ""
+    limit: str = ""  # the key of the machine's limit that bounds this work
+    amount: float = 0  # of work in an iteration, in that limit's unit
+    rounds: int = 2
+    try_compile: bool = False
+
+    def run(self, machine: Machine, limits: Row) -> Row:
+        """The contenders run in turn. The peer is compiled if that is faster in the first round."""
+        ours = machine.ours(self.flags)
+        eager = f"{self.flags} {self.peer_flags}"
+        variants = [eager, f"{eager} --compile"] if self.try_compile else [eager]
+        peers = {flags: timing for flags in variants if (timing := machine.pytorch(flags))}
+        best = min(peers, key=lambda flags: peers[flags].median, default=None)
+        for _ in range(self.rounds - 1):
+            ours.add(machine.ours(self.flags))
+            if best:
+                peers[best].add(machine.pytorch(best) or Timing())
+
+        row: Row = {"work": self.name, "ours, ms": 1e3 * ours.median}
+        row |= {"PyTorch, ms": f"unfinished after {machine.patience:.0f} s"}
+        row |= dict.fromkeys(["times PyTorch", "spread", "% of limit", "ours, MB", "PyTorch, MB"])
+        row["ours, MB"] = ours.peak_bytes / 1e6
+        if self.limit:
+            row["% of limit"] = 100 * self.amount / ours.median / limits[self.limit]
+        if best:
+            peer = peers[best]
+            low, high = peer.quartiles[0] / ours.quartiles[2], peer.quartiles[2] / ours.quartiles[0]
+            row["work"] += " (compiled)" if best != eager else ""
+            row |= {"PyTorch, ms": 1e3 * peer.median, "PyTorch, MB": peer.peak_bytes / 1e6}
+            row |= {
+                "times PyTorch": peer.median / ours.median,
+                "spread": f"{low:.2f} to {high:.2f}",
+            }
+        return row
+
+
+def step(c: int, dtype: str, autocast: bool = False) -> Race:
+    return Race(
+        f"step, c={c}, {dtype}" + (", against autocast" if autocast else ""),
+        f"expert-step --c {c} --dtype {dtype}",
+        peer_flags="--dtype autocast" if autocast else "",
+        limit=dtype,
+        amount=step_flops(c),
+        rounds=1 if c == FLAGSHIP or dtype == "bf16" else 2,
+        try_compile=dtype == "fp32",
+    )
+
+
+def token(dtype: str, size: int) -> Race:
+    name = f"one token, c={FLAGSHIP}, {dtype}"
+    flags = f"expert-token --c {FLAGSHIP} --dtype {dtype}"
+    return Race(name, flags, limit="read", amount=size * parameters(FLAGSHIP), rounds=1)
+
+
+def races(*entries: Race) -> Callable[[Machine, Row], Iterator[Row]]:
+    return lambda machine, limits: (race.run(machine, limits) for race in entries)
+
+
+def without_avx512(machine: Machine, _limits: Row) -> Iterator[Row]:
+    narrow = replace(machine, env=WITHOUT_AVX512)
+    yield replace(step(512, "fp32"), try_compile=False).run(narrow, narrow.limits())
+
+
+def memory(machine: Machine, _limits: Row) -> Iterator[Row]:
+    for mode in ("fp32", "bf16", "bf16 --lean"):
+        peak = machine.ours(f"expert-step --c {FLAGSHIP} --dtype {mode}").peak_bytes
+        yield {"flagship training": mode, "bytes a parameter": peak / parameters(FLAGSHIP)}
+
+
+def growth(label: str, flags: str, values: list[int]) -> Callable[[Machine, Row], Iterator[Row]]:
+    def section(machine: Machine, _limits: Row) -> Iterator[Row]:
+        for value in values:
+            many = machine.ours(f"{flags} {value}")
+            one = replace(machine, threads=1).ours(f"{flags} {value}")
+            row = {label: value, "ms": 1e3 * many.median, "ms, one thread": 1e3 * one.median}
+            yield row | {"gain of threads": one.median / many.median, "MB": many.peak_bytes / 1e6}
+
+    return section
+
+
+def distill(machine: Machine, _limits: Row) -> Iterator[Row]:
+    """Rates come from the time that more steps add to a run, which leaves out its set-up."""
+    steps, sizes = 150, ["--c", "256", "--r", "4", "--b", "256"]
+    with tempfile.TemporaryDirectory() as folder:
+        cache = Path(folder) / "cache"
+        rng = np.random.default_rng(0)
+        for layer in (cache / "layer_0", cache / "layer_1"):
+            layer.mkdir(parents=True)
+            for name in "xy":
+                np.save(layer / f"{name}.npy", rng.standard_normal((20_000, 768), np.float32))
+
+        def rate(runner: Machine, layers: int, ranks: int = 1) -> float:
+            mpirun = ["mpirun", "--allow-run-as-root", "-np", str(ranks)] if ranks > 1 else []
+            program = str(machine.build / "examples/distill")
+            source = cache if layers == 2 else cache / "layer_0"
+            command = [*mpirun, program, "--cache", str(source), "--overwrite", *sizes]
+            command += ["--out", f"{folder}/out_{layers}", "--steps"]
+            short, long = (runner.wall_seconds([*command, str(n)]) for n in (5, 5 + steps))
+            return layers * steps * TOKENS / (long - short)
+
+        def row(work: str, ours: float, against: str, other: float) -> Row:
+            return {"distill": work, "tokens/s": ours, "against": against, "ratio": ours / other}
+
+        bare = TOKENS / machine.ours(f"expert-step --d 768 {' '.join(sizes)}").median
+        yield row("one process", rate(machine, 1), "a bare step", bare)
+        if shutil.which("mpirun"):
+            single = replace(machine, threads=1)
+            alone = rate(single, 1)
+            yield row("two ranks, two layers", rate(single, 2, ranks=2), "one rank", alone)
+            yield row("two ranks, one layer", rate(single, 1, ranks=2), "one rank", alone)
+
+
+def compile_time(machine: Machine, _limits: Row) -> Iterator[Row]:
+    eigen = machine.output(["pkg-config", "--cflags", "eigen3"]).split()
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-fopenmp", *eigen]
+    compiler += [f"-I{HERE.parent / 'include'}", "-c", "-o", os.devnull]
+    seconds = {
+        name: min(machine.wall_seconds([*compiler, HERE / f"compile/{name}.cpp"]) for _ in range(2))
+        for name in ("eigen_product", "train_expert")
+    }
+    for name, value in seconds.items():
+        yield {"compiling": name, "seconds": value, "ratio": value / seconds["eigen_product"]}
+
+
+SECTIONS: dict[str, Callable[[Machine, Row], Iterator[Row]]] = {
+    "expert": races(step(512, "fp32"), step(512, "bf16"), step(512, "bf16", autocast=True)),
+    "flagship": races(
+        step(FLAGSHIP, "fp32"), step(FLAGSHIP, "bf16"), token("fp32", 4), token("bf16", 2)
+    ),
+    "model": races(
+        Race("MicroDeepSeek step, 16 x 128 tokens", "model-step", try_compile=True),
+        Race("120 tokens, against no cache", "model-generate"),
+        Race("120 tokens, against a KV cache", "model-generate", "--cache"),
+    ),
+    "without-avx512": without_avx512,
+    "memory": memory,
+    "tokens": growth("tokens", "expert-step --tokens", [1, 8, 64, 512, 5120]),
+    "experts": growth("experts", "model-step --experts", [4, 8, 16, 32, 64]),
+    "distill": distill,
+    "compile": compile_time,
+}

@@ -1,0 +1,54 @@
+# The portable suites, and the GPU's own, run twice more: built by nvcc, and on the emulated GPU.
+# Each build is one unoptimised unit, which compiles every kernel once.
+set(tests ${PROJECT_SOURCE_DIR}/tests)
+set(sources support/main.cpp support/backend.hpp backend/cuda/kernels.cpp backend/cuda/runtime.cpp
+            backend/cuda/training.cpp ${portable_tests})
+list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
+list(JOIN sources "" unit)
+find_package(Threads REQUIRED)
+
+function(hyperexpert_gpu_program name source)
+  hyperexpert_program(${name} ${source})
+  target_link_libraries(${name} PRIVATE Boost::unit_test_framework Threads::Threads)
+  target_include_directories(${name} PRIVATE ${tests})
+  target_compile_definitions(${name} PRIVATE HX_TEST_DATA="${tests}")
+endfunction()
+
+function(hyperexpert_gpu_suite name)
+  file(CONFIGURE OUTPUT ${name}.cpp CONTENT "${unit}")
+  hyperexpert_gpu_program(test_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  add_test(NAME ${name} COMMAND test_${name})
+  add_test(NAME ${name}_without_gpu COMMAND test_${name} --run_test=without_gpu)
+  set_tests_properties(${name}_without_gpu PROPERTIES
+                       ENVIRONMENT "CUDA_VISIBLE_DEVICES=-1;HX_TEST_WITHOUT_GPU=1")
+endfunction()
+
+if(HYPEREXPERT_HAS_NVCC)
+  set(CMAKE_CUDA_FLAGS_RELEASE "")
+  hyperexpert_gpu_suite(cuda)
+  hyperexpert_use_nvcc(test_cuda)
+  set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+
+option(HYPEREXPERT_EMULATE_CUDA "Test the GPU back end on the host, under sanitizers" ON)
+if(NOT HYPEREXPERT_EMULATE_CUDA OR NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  message(STATUS "The emulated GPU's tests are left out: they are off, or the compiler is not g++")
+  return()
+endif()
+
+# The emulator checks its own accesses by hand, and is not instrumented, because it switches stacks.
+add_library(gpu_emulator OBJECT emulation/cublas.cpp emulation/lanes.cpp emulation/memory.cpp
+                                emulation/runtime.cpp)
+target_link_libraries(gpu_emulator PRIVATE hyperexpert::hyperexpert)
+target_include_directories(gpu_emulator PUBLIC emulation)
+target_compile_definitions(gpu_emulator PUBLIC HX_EMULATED_CUDA)
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_compile_options(gpu_emulator
+                       PRIVATE -O2 -fno-sanitize=all -fcf-protection=none -fno-builtin-memcpy
+                       INTERFACE -O0 -Wno-unknown-pragmas ${sanitizers})
+target_link_options(gpu_emulator INTERFACE ${sanitizers})
+
+hyperexpert_gpu_suite(cuda_emulated)
+target_link_libraries(test_cuda_emulated PRIVATE gpu_emulator)
+
+include(planted.cmake)

@@ -1,0 +1,51 @@
+#pragma once
+
+// A GPU on the host, for tests. This folder stands in for the CUDA toolkit's headers, so the back
+// end compiles unchanged with g++, under AddressSanitizer. It is as strict as a GPU may be:
+//
+//   - queued work runs as late as possible, when the host waits for it;
+//   - every thread of a block runs on its own stack, and is switched only at a barrier;
+//   - device memory has its exact size, starts as NaNs, and is out of the host's reach.
+
+#include <atomic>
+#include <cstddef>
+#include <functional>
+
+struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name
+
+namespace emulator {
+
+/// What the host has asked for so far.
+struct Counts {
+  std::atomic<long> allocations;  // device and pinned
+  std::atomic<long> waits;        // for work that had not yet run
+  std::atomic<long> launches;     // of our own kernels
+  std::atomic<long> tf32_products;
+};
+inline Counts counts;
+
+inline constexpr std::size_t memory_bytes = std::size_t{4} << 30;
+
+/// Reports what would be undefined behaviour on a GPU, and ends the process.
+[[noreturn]] void violation(const char* what);
+
+void enqueue(CUstream_st* stream, std::function<void()> work);
+
+// memory.cpp
+
+void* reserve(std::size_t bytes);  // null if there is no room
+std::size_t unreserve(void* data);
+/// Makes `bytes` usable and full of NaNs, and the rest up to `extent` unusable.
+void fence(void* data, std::size_t bytes, std::size_t extent);
+void open_memory(bool open);
+void require_device_memory(const void* data, std::size_t bytes);
+void require_no_host_pointer(const void* argument, std::size_t bytes);
+
+// lanes.cpp
+
+void run_grid(unsigned blocks, unsigned lanes, unsigned teams, const std::function<void()>& kernel);
+void warp_barrier();
+void block_barrier();
+unsigned long long exchange(unsigned long long value, int lane_mask);
+
+}  // namespace emulator

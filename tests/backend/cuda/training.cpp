@@ -1,0 +1,110 @@
+// Whole models on the GPU: the same as on the CPU, and what a step asks of the device.
+
+#include "support/backend.hpp"
+
+#include <unistd.h>
+
+#include <fstream>
+#include <iterator>
+
+#include "hyperexpert/io.hpp"
+#include "hyperexpert/micro_deepseek.hpp"
+
+BOOST_AUTO_TEST_SUITE(gpu_training)
+
+using Gpu = hx::CublasGpu;
+
+/// With dropout on, so the losses agree only if the masks do.
+template <class B>
+std::vector<double> train(hx::MicroDeepSeek<B, float>& model) {
+  hx::Tape<B, hx::MicroDeepSeek<B, float>::tape_nodes(1)> tape;
+  hx::AdamW optimizer(model, {.lr = 1e-2});
+  const hx::Tensor<B, std::int32_t> ids({2, 5}, {1, 4, 1, 5, 9, 2, 6, 5, 3, 5});
+  const hx::Tensor<B, std::int32_t> targets({2, 5}, {4, 1, 5, 9, 2, 6, 5, 3, 5, 8});
+  std::vector<double> losses;
+  for (int step = 0; step < 3; ++step) {
+    tape.clear();
+    optimizer.zero_grad();
+    const auto loss = model(tape, ids, targets).loss;
+    tape.backward(loss);
+    optimizer.step();
+    losses.push_back(loss.item());
+  }
+  return losses;
+}
+
+BOOST_AUTO_TEST_CASE(a_model_trains_as_on_the_cpu_and_their_files_are_alike) {
+  const hx::MicroDeepSeekOptions options{
+      .vocab_size = 11, .block_size = 5, .n_layer = 1, .n_head = 2, .n_embd = 8, .dropout = 0.3};
+  hx::Rng rng(5);
+  hx::Rng same_rng(5);
+  hx::MicroDeepSeek<Gpu, float> on_gpu(options, rng);
+  hx::MicroDeepSeek<hx::EigenCpu, float> on_cpu(options, same_rng);
+  BOOST_TEST(support::relative_error(train(on_gpu), train(on_cpu)) < 5e-6);
+
+  const auto path = std::filesystem::temp_directory_path() /
+                    ("hyperexpert-gpu-" + std::to_string(getpid()) + ".safetensors");
+  const auto bytes_of = [&](const auto& model) {
+    hx::save(path, model);
+    std::ifstream file(path, std::ios::binary);
+    return std::string(std::istreambuf_iterator<char>(file), {});
+  };
+  const std::string from_gpu = bytes_of(on_gpu);
+  hx::load(path, on_cpu);
+  BOOST_CHECK(bytes_of(on_cpu) == from_gpu);
+  std::filesystem::remove(path);
+}
+
+#ifdef HX_EMULATED_CUDA
+
+template <class Call>
+long counted(const std::atomic<long>& counter, const Call& call) {
+  const long before = counter;
+  call();
+  return counter - before;
+}
+
+BOOST_AUTO_TEST_CASE(an_experts_step_neither_allocates_nor_waits) {
+  using T = hx::bfloat16;
+  using Expert = hx::GemmaHyperExpert<Gpu, T>;
+  hx::Rng rng(6);
+  Expert expert({.d = 6, .c = 5, .r = 2, .b = 3}, rng);
+  hx::AdamW optimizer(expert);
+  hx::Tape<Gpu, Expert::tape_nodes + 1> tape;
+  auto x = hx::randn<Gpu, T>({4, 6}, rng);
+  const auto y = hx::randn<Gpu, T>(x.shape(), rng);
+  const std::vector<T> batch = x.to_vector();
+  long optimizer_launches = 0;
+  const auto step = [&] {
+    tape.clear();
+    optimizer.zero_grad();
+    x.assign(batch);
+    tape.backward(hx::rel_mse(tape, expert(tape, x), y));
+    hx::clip_grad_norm(expert, 1.0);
+    optimizer_launches = counted(emulator::counts.launches, [&] { optimizer.step(); });
+  };
+  step();
+  for (int repeat = 0; repeat < 3; ++repeat) {
+    BOOST_TEST(counted(emulator::counts.allocations, step) == 0);
+    BOOST_TEST(counted(emulator::counts.waits, step) == 0);
+    BOOST_TEST(optimizer_launches == 1);
+  }
+  BOOST_TEST(counted(emulator::counts.waits, [&] { x.to_vector(); }) == 1);
+}
+
+BOOST_AUTO_TEST_CASE(an_moe_layer_waits_once_forward_and_never_backward) {
+  using Moe = hx::MoEFeedForward<Gpu, float>;
+  hx::Rng rng(7);
+  Moe moe({.n_embd = 4}, rng);
+  const auto x = hx::randn<Gpu, float>({6, 4}, rng);
+  hx::Tape<Gpu, Moe::tape_nodes + 1> tape;
+  hx::Variable<Gpu, float> loss;
+  const auto forward = [&] { loss = hx::rel_mse(tape, moe(tape, x).output, x); };
+  BOOST_TEST(counted(emulator::counts.waits, forward) == 1);
+  BOOST_TEST(counted(emulator::counts.waits, [&] { tape.backward(loss); }) == 0);
+  BOOST_TEST(counted(emulator::counts.waits, [&] { moe(x); }) == 1);
+}
+
+#endif
+
+BOOST_AUTO_TEST_SUITE_END()
