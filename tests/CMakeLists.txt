@@ -26,5 +26,14 @@ set(layers_tests core/tensor.cpp backend/products.cpp autodiff/tape.cpp ops/grad
                  nn/moe.cpp nn/micro_deepseek.cpp nn/chunked_expert.cpp)
 hyperexpert_suite(layers ${layers_tests} core/numbers.cpp nn/sampler.cpp backend/cpu/kernels.cpp)
 
+add_subdirectory(mistakes)
+
+option(HYPEREXPERT_THREAD_SANITIZER "Test concurrent inference under ThreadSanitizer" ON)
+if(HYPEREXPERT_THREAD_SANITIZER)
+  hyperexpert_suite(threads threads/inference.cpp)
+  target_compile_options(test_threads PRIVATE -O0 -fsanitize=thread)
+  target_link_libraries(test_threads PRIVATE -fsanitize=thread Threads::Threads)
+endif()
+
 set(portable_tests ${layers_tests})
 add_subdirectory(backend/cuda)

@@ -79,8 +79,16 @@ BOOST_AUTO_TEST_CASE(lean_adamw_is_right_on_average) {
   const List result = values(weights);
   // Each weight is off by about 0.006, so their mean by 0.00014.
   BOOST_TEST(std::abs(std::accumulate(result.begin(), result.end(), 0.0) / 2000 - 0.99) < 5e-4);
-  for (const auto& [name, tensor] : state_of(optimizer).tensors)
-    BOOST_TEST((tensor.dtype == hx::DType::bf16), name);
+
+  struct Types final : hx::detail::OptimizerState {
+    std::vector<hx::DType> seen;
+    void add(const std::string& /*name*/, const hx::detail::AnyTensor& tensor) override {
+      seen.push_back(tensor.dtype);
+    }
+    void add(const std::string& /*name*/, hx::Index* /*counter*/) override {}
+  } types;
+  expose_state(optimizer, types);
+  BOOST_TEST((types.seen == std::vector(2, hx::DType::bf16)));  // two moments, and no master
 }
 
 BOOST_AUTO_TEST_CASE_TEMPLATE(sgd_has_momentum_and_decay, T, support::Scalars) {

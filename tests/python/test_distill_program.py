@@ -205,6 +205,13 @@ def test_a_budget_favours_the_layer_that_gains_more(layers, out):
     assert "trial" not in distill(layers, out, "--budget 3000 --steps 100 --resume")
 
 
+@pytest.mark.parametrize("budget", [420, 1000, 1010, 1020])
+def test_a_budget_covers_the_input_scale(layers, out, budget):
+    distill(layers, out, f"--budget {budget} --steps 2 --normalize")
+    files = (load_file(out / f"layer_{layer}/expert.safetensors") for layer in (0, 2))
+    assert sum(tensor.numel() for file in files for tensor in file.values()) <= budget
+
+
 def test_layers_can_be_trained_a_few_at_a_time(layers, out):
     distill(layers, out, "--layers 2 --steps 5")
     assert not (out / "layer_0").exists()

@@ -35,7 +35,7 @@ class Arena {
     std::size_t used = 0;
   };
 
-  void* allocate(std::size_t bytes) {
+  HX_OUTLINE void* allocate(std::size_t bytes) {
     bytes = (bytes + alignment - 1) / alignment * alignment;
     while (top_.block < blocks_.size() && top_.used + bytes > blocks_[top_.block].bytes) {
       top_ = {top_.block + 1, 0};
@@ -58,7 +58,7 @@ class Arena {
   };
 
   /// Geometric growth bounds the waste when shapes grow step by step.
-  void grow(std::size_t bytes) {
+  HX_COLD void grow(std::size_t bytes) {
     bytes = std::max({bytes, SmallestBlock, total_ / 2});
     blocks_.push_back({std::make_unique<Block>(bytes), bytes});
     total_ += bytes;

@@ -2,9 +2,8 @@
 
 #include <atomic>
 #include <cstdint>
-#include <deque>
-#include <mutex>
-#include <vector>
+
+#include "hyperexpert/core/config.hpp"
 
 namespace hyperexpert::detail {
 
@@ -14,42 +13,38 @@ class Epoch {
  public:
   using Counter = std::atomic<std::uint64_t>;
 
-  Epoch() {
-    const std::lock_guard lock(pool().mutex);
-    if (pool().idle.empty()) {
-      pool().idle.reserve(pool().all.size() + 1);  // so that the destructor cannot throw
-      counter_ = &pool().all.emplace_back(0);
-    } else {
-      counter_ = pool().idle.back();
-      pool().idle.pop_back();
-    }
-  }
-
+  Epoch() : cell_(claim()) {}
   Epoch(const Epoch&) = delete;
   Epoch& operator=(const Epoch&) = delete;
 
   ~Epoch() {
     advance();
-    const std::lock_guard lock(pool().mutex);
-    pool().idle.push_back(counter_);
+    cell_->taken = false;
   }
 
-  const Counter* counter() const { return counter_; }
-  void advance() { counter_->fetch_add(1, std::memory_order_relaxed); }
+  const Counter* counter() const { return &cell_->counter; }
+  void advance() { cell_->counter.fetch_add(1, std::memory_order_relaxed); }
 
  private:
-  struct Pool {
-    std::mutex mutex;
-    std::deque<Counter> all;
-    std::vector<Counter*> idle;
+  struct Cell {
+    Counter counter{0};
+    std::atomic<bool> taken{true};
+    Cell* next = nullptr;
   };
 
-  static Pool& pool() {
-    static Pool& immortal = *new Pool;  // tapes may be static, or belong to threads that exit late
-    return immortal;
+  /// The list only grows, and at its head, so it needs no lock.
+  HX_COLD static Cell* claim() {
+    static std::atomic<Cell*> head{nullptr};
+    for (Cell* cell = head; cell != nullptr; cell = cell->next) {
+      if (!cell->taken.exchange(true)) return cell;
+    }
+    auto* cell = new Cell;
+    while (!head.compare_exchange_weak(cell->next, cell)) {
+    }
+    return cell;
   }
 
-  Counter* counter_ = nullptr;
+  Cell* cell_;
 };
 
 }  // namespace hyperexpert::detail

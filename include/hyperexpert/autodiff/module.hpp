@@ -52,7 +52,7 @@ struct Path {
   std::string_view name{};
   Index index = -1;
 
-  std::string str() const {
+  HX_COLD std::string str() const {
     const std::string prefix = parent != nullptr ? parent->str() : "";
     const std::string own = index >= 0 ? std::to_string(index) : std::string(name);
     return prefix.empty() || own.empty() ? prefix + own : prefix + '.' + own;

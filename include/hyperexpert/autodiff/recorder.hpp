@@ -43,7 +43,7 @@ class Recorder {
   Recorder() = default;
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
-  ~Recorder() = default;
+  HX_COLD ~Recorder() = default;
 
   /// Whether dropout is on. A tape starts in training.
   bool training() const { return training_; }
@@ -101,7 +101,7 @@ class Recorder {
 
   /// An op's result, to be filled.
   template <class T>
-  Variable<B, T> new_variable(const Shape& shape, bool needs_grad) {
+  HX_OUTLINE Variable<B, T> new_variable(const Shape& shape, bool needs_grad) {
     Variable<B, T> variable = wrap(allocate<T>(shape.size()), shape);
     if (needs_grad) variable.slot_ = new_slot<T>(shape.size());
     return variable;
@@ -137,7 +137,7 @@ class Recorder {
     nodes_[size_++] = {call, new (records_.allocate(sizeof(Rule))) Rule(rule), output.slot_};
   }
 
-  void require_room(const char* op, std::size_t nodes) const {
+  HX_OUTLINE void require_room(const char* op, std::size_t nodes) const {
     require(!recording_ || size_ + nodes <= nodes_.size(), op, ": the tape is too small: it holds ",
             nodes_.size(), " nodes, ", size_, " are in use, and this needs ", nodes,
             "; raise its capacity, or call tape.clear() between steps");
@@ -194,19 +194,19 @@ class Recorder {
   }
 
   template <class T>
-  Variable<B, T> adopt(const Tensor<B, T>& tensor) {
+  HX_OUTLINE Variable<B, T> adopt(const Tensor<B, T>& tensor) {
     return pinned(tensor, tensor.storage_);
   }
 
   template <class T>
-  Variable<B, T> adopt(const Parameter<B, T>& parameter) {
+  HX_OUTLINE Variable<B, T> adopt(const Parameter<B, T>& parameter) {
     Variable<B, T> variable = pinned(parameter.state_->value, parameter.state_);
     if (recording_ && !parameter.frozen()) variable.slot_ = parameter.slot();
     return variable;
   }
 
   template <class T>
-  Variable<B, T> adopt(const Variable<B, T>& variable) const {
+  HX_OUTLINE Variable<B, T> adopt(const Variable<B, T>& variable) const {
     static_cast<void>(variable.data());
     require(variable.counter_ == epoch_.counter(), "a variable of shape ", variable.shape(),
             " belongs to another tape; pass its to_tensor()");

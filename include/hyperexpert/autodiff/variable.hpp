@@ -49,7 +49,7 @@ class Variable {
   const T* data() const { return mutable_data(); }
 
   /// For the op that makes this variable, to fill it.
-  T* mutable_data() const {
+  HX_OUTLINE T* mutable_data() const {
     require(has_value(), "a variable that has no value was used");
     require(counter_->load(std::memory_order_relaxed) == epoch_, "a variable of shape ", shape_,
             " was used after its tape was cleared; keep a value with to_tensor()");

@@ -2,7 +2,7 @@
 
 #include <concepts>
 #include <cstddef>
-#include <iomanip>
+#include <ostream>
 #include <string>
 
 #include "hyperexpert/core/error.hpp"
@@ -65,10 +65,14 @@ namespace detail {
 
 /// An operating system grants more memory than it has, and kills the process that uses it.
 template <Backend B>
-void require_memory(const char* what, double bytes) {
+HX_COLD void require_memory(const char* what, double bytes) {
   const std::size_t total = B::total_memory();
-  require(bytes <= static_cast<double>(total), what, " needs ", &std::fixed, std::setprecision(0),
-          bytes, " bytes, but there are ", total, " bytes of memory");
+  const auto in_full = +[](std::ostream& out) -> std::ostream& {
+    out.precision(0);
+    return out << std::fixed;
+  };
+  require(bytes <= static_cast<double>(total), what, " needs ", in_full, bytes,
+          " bytes, but there are ", total, " bytes of memory");
 }
 
 /// Puts a plain sentence first among the errors for wrong template arguments.

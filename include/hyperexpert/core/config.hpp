@@ -20,6 +20,11 @@
 #define HX_INLINE inline
 #endif
 
+/// For host code that many ops call, and for code that runs once or never. Both shorten a build:
+/// the first is compiled once, and the second also for size.
+#define HX_OUTLINE __attribute__((noinline)) inline
+#define HX_COLD __attribute__((cold, noinline)) inline
+
 /// Marks a function that kernels call, on any back end. It cannot throw or allocate, and of the
 /// standard library it can call <cmath> alone.
 #ifdef __CUDACC__

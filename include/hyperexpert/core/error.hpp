@@ -2,10 +2,11 @@
 
 #include <cmath>
 #include <initializer_list>
-#include <locale>
 #include <sstream>
 #include <stdexcept>
 #include <string>
+
+#include "hyperexpert/core/config.hpp"
 
 namespace hyperexpert {
 
@@ -33,14 +34,14 @@ struct Part {
 };
 
 /// The parts as they stream, whatever the program's locale.
-[[gnu::noinline]] inline std::string join_parts(std::initializer_list<Part> parts) {
+HX_COLD std::string join_parts(std::initializer_list<Part> parts) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
   for (const Part& part : parts) part.print(text, part.value);
   return text.str();
 }
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<Part> parts) {
+[[noreturn]] HX_COLD void throw_error(std::initializer_list<Part> parts) {
   throw Error(join_parts(parts));
 }
 
@@ -50,7 +51,7 @@ std::string concat(const Parts&... parts) {
 }
 
 template <class... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
+[[noreturn]] HX_COLD void fail(const Parts&... parts) {
   throw_error({Part(parts)...});
 }
 
@@ -64,12 +65,12 @@ void require(bool condition, const Parts&... parts) {
 
 namespace detail {
 
-inline void require_rate(const char* who, const char* name, double value) {
+HX_COLD void require_rate(const char* who, const char* name, double value) {
   require(value >= 0 && std::isfinite(value), who, ": ", name,
           " must be finite and not negative, but is ", value);
 }
 
-inline void require_fraction(const char* who, const char* name, double value) {
+HX_COLD void require_fraction(const char* who, const char* name, double value) {
   require(value >= 0 && value < 1, who, ": ", name, " must be in [0, 1), but is ", value);
 }
 

@@ -20,7 +20,7 @@ class Shape {
 
   Shape() = default;
   Shape(std::initializer_list<Index> sizes) : Shape(std::span(sizes.begin(), sizes.size())) {}
-  explicit Shape(std::span<const Index> sizes) {
+  HX_OUTLINE explicit Shape(std::span<const Index> sizes) {
     require(sizes.size() <= max_rank, "a shape has ", sizes.size(), " dimensions; the limit is ",
             max_rank);
     for (const Index size : sizes) sizes_[static_cast<std::size_t>(rank_++)] = size;
@@ -38,7 +38,7 @@ class Shape {
   const Index* end() const { return begin() + rank_; }
 
   /// A negative axis counts from the end.
-  Index operator[](int axis) const {
+  HX_OUTLINE Index operator[](int axis) const {
     require(-rank_ <= axis && axis < rank_, "the shape ", *this, " has no axis ", axis);
     return begin()[axis < 0 ? axis + rank_ : axis];
   }
@@ -50,14 +50,14 @@ class Shape {
   Index width() const { return rank_ == 0 ? 1 : end()[-1]; }
 
   /// The product of all sizes but the last.
-  Index rows() const {
+  HX_OUTLINE Index rows() const {
     Index product = 1;
     for (int axis = 0; axis + 1 < rank_; ++axis) product *= begin()[axis];
     return product;
   }
 
   /// This shape with another size on one axis.
-  Shape with(int axis, Index size) const {
+  HX_OUTLINE Shape with(int axis, Index size) const {
     static_cast<void>((*this)[axis]);
     auto sizes = sizes_;
     sizes[static_cast<std::size_t>(axis < 0 ? axis + rank_ : axis)] = size;
@@ -95,7 +95,7 @@ inline void require_width(const char* op, const Shape& shape, Index width) {
 }
 
 /// Returns the size, so that a constructor can check it before it allocates.
-inline Index require_positive(const char* layer, const char* option, Index size) {
+HX_COLD Index require_positive(const char* layer, const char* option, Index size) {
   require(size > 0, layer, ": ", option, " must be at least 1, but is ", size);
   return size;
 }

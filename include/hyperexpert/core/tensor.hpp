@@ -61,7 +61,7 @@ class Tensor {
   Tensor(const Shape& shape, std::initializer_list<T> values)
       : Tensor(shape, std::span(values.begin(), values.size())) {}
 
-  static Tensor uninitialized(const Shape& shape) {
+  HX_OUTLINE static Tensor uninitialized(const Shape& shape) {
     return Tensor(std::make_shared<detail::Storage<B>>(detail::bytes_of<T>(shape.size())), shape);
   }
 

@@ -20,7 +20,8 @@ struct BudgetRange {
   Index most;
 
   BudgetRange(Index d, Index layers, const DistillOptions& options) {
-    const Index smallest = Student{"", sizes_within(d, 0, options)}.parameters();
+    const Index smallest =
+        Student{"", sizes_within(d, 0, options)}.parameters() + untrained_values(d, options);
     const Index even = *options.budget / layers;
     require(even >= smallest, "--budget ", *options.budget,
             " is too small: the smallest expert of width ", d, " has ", smallest,
@@ -79,7 +80,7 @@ bool run_trial(const LayerJob& layer, const BudgetRange& range, DistillOptions o
     if (report.stop) return false;
   }
   const std::vector<Index> rows = Split(layer.cache.rows()).held_out_rows(2048);
-  for (const std::size_t i : {0U, 1U}) errors[i] = trainer.errors(i, rows).per_token;
+  for (std::size_t i = 0; i < 2; ++i) errors[i] = trainer.errors(i, rows).per_token;
   return true;
 }
 

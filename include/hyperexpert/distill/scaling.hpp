@@ -151,9 +151,9 @@ void fold(const Scaling& scaling, GemmaHyperExpert<B, T>& expert) {
     scale_weights(expert.b_fc.weight.value(), 1, input);
     scale_weights(expert.g_u.weight.value(), 1, input, expert.options().c);  // as [r, d, c]
   }
-  for (const auto& parameter : {expert.g_v.weight, expert.b_proj.weight, *expert.b_proj.bias}) {
-    scale_weights(parameter.value(), scaling.output);
-  }
+  scale_weights(expert.g_v.weight.value(), scaling.output);
+  scale_weights(expert.b_proj.weight.value(), scaling.output);
+  scale_weights(expert.b_proj.bias->value(), scaling.output);
 }
 
 /// ŷ − x, for an expert that works in these scales. A chunked one needs each token's summary.

@@ -37,10 +37,16 @@ inline Sizes with_widest_base(Sizes sizes, Index parameters) {
   return sizes;
 }
 
+/// What an expert's file holds beside its parameters. A budget covers that too.
+inline Index untrained_values(Index d, const DistillOptions& options) {
+  return (options.normalize ? d : 0) + (options.chunk > 1 ? 1 : 0);
+}
+
 /// The largest expert of at most `parameters` that has the sizes given, or else the smallest. The
 /// encoder and the generators get a tenth: at equal size, a wide base was measured to do better.
 inline Sizes sizes_within(Index d, Index parameters, const DistillOptions& options) {
   const Index r = or_default(options.r, default_rank).front();
+  parameters -= untrained_values(d, options);
   const Index per_code = d + 1 + 2 * r * d;
   if (!options.b.empty()) {
     const Index b = options.b.front();
@@ -82,11 +88,7 @@ inline std::vector<Student> students_of(const std::vector<Sizes>& grid, bool bas
 
 inline double total_parameters(const std::vector<Student>& students) {
   double total = 0;
-  for (const Student& student : students) {
-    const auto& [d, c, r, b, normalize, chunk, boundaries] = student.sizes;
-    const auto real = [](Index size) { return static_cast<double>(size); };  // cannot overflow
-    total += (real(d) + 1) * (real(c) + real(b)) + real(d) * (2 * real(r) * real(c) + real(b) + 1);
-  }
+  for (const Student& student : students) total += approximate_params(student.sizes);
   return total;
 }
 

@@ -91,6 +91,21 @@ inline AnyTensor host_number(DType dtype, void* number) {
           }};
 }
 
+class OptimizerSlots final : public OptimizerState {
+ public:
+  explicit OptimizerSlots(StateDict& state) : state_(&state) {}
+
+  void add(const std::string& name, const AnyTensor& tensor) override {
+    state_->add(concat(training_prefix, "optimizer/", name), tensor);
+  }
+  void add(const std::string& name, Index* counter) override {
+    add(name, host_number(DType::int64, counter));
+  }
+
+ private:
+  StateDict* state_;
+};
+
 /// The weights, and after them the rest. A stream's rank is left out: it belongs to the process.
 inline StateDict with_training(StateDict state, Optimizer& optimizer, Index& step, double& lr) {
   const auto add = [&](const std::string& name, const AnyTensor& tensor) {
@@ -102,10 +117,8 @@ inline StateDict with_training(StateDict state, Optimizer& optimizer, Index& ste
     add("dropout/" + name + ".key", host_number(DType::int64, &stream->key));
     add("dropout/" + name + ".calls", host_number(DType::int64, &stream->calls));
   }
-  const OptimizerState kept = state_of(optimizer);
-  for (const auto& [name, tensor] : kept.tensors) add("optimizer/" + name, tensor);
-  for (const auto& [name, count] : kept.counters)
-    add("optimizer/" + name, host_number(DType::int64, count));
+  OptimizerSlots slots(state);
+  expose_state(optimizer, slots);
   return state;
 }
 

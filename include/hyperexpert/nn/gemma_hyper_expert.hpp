@@ -41,6 +41,14 @@ inline std::string chunk_key(const GemmaHyperExpertOptions& options) {
   return key;
 }
 
+/// expert_params, in a type that cannot overflow.
+inline double approximate_params(const GemmaHyperExpertOptions& sizes) {
+  const auto real = [](Index size) { return static_cast<double>(size); };
+  const double d = real(sizes.d);
+  const double c = real(sizes.c);
+  return (d + 1) * (c + real(sizes.b)) + d * (2 * real(sizes.r) * c + real(sizes.b) + 1);
+}
+
 }  // namespace detail
 
 /// The parameters of a GemmaHyperExpert: encoder, two generators and base.
@@ -79,7 +87,7 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
   Linear<B, T> b_proj;
   std::optional<Tensor<B, T>> input_scale;  // [d], not trained; only with `normalize`
 
-  GemmaHyperExpert(const Options& options, Rng& rng)
+  HX_COLD GemmaHyperExpert(const Options& options, Rng& rng)
       : options_(checked(options)),
         chunk_key_(detail::chunk_key(options_)),
         enc({options.d, options.c}, rng),
@@ -166,19 +174,15 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
   }
 
  private:
-  static Options checked(Options options) {
-    const auto size = [](const char* name, Index value) {
-      return static_cast<double>(detail::require_positive("GemmaHyperExpert", name, value));
-    };
-    const double d = size("d", options.d);
-    const double c = size("c", options.c);
-    const double r = size("r", options.r);
-    const double b = size("b", options.b);
-    // expert_params, in a type that cannot overflow
-    const double count = (d + 1) * (c + b) + d * (2 * r * c + b + 1);
-    detail::require_memory<B>("GemmaHyperExpert", count * sizeof(T));
+  HX_COLD static Options checked(Options options) {
+    constexpr const char* name = "GemmaHyperExpert";
+    detail::require_positive(name, "d", options.d);
+    detail::require_positive(name, "c", options.c);
+    detail::require_positive(name, "r", options.r);
+    detail::require_positive(name, "b", options.b);
+    detail::require_positive(name, "chunk", options.chunk);
+    detail::require_memory<B>(name, detail::approximate_params(options) * sizeof(T));
 
-    size("chunk", options.chunk);
     auto& ids = options.boundaries;
     require(ids.empty() || options.chunk > 1,
             "GemmaHyperExpert: boundaries need a chunk above 1; for chunks that only they end, "

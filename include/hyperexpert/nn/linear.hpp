@@ -25,7 +25,7 @@ class Linear : public Layer<Linear<B, T>, B, T> {
   Parameter<B, T> weight;               // [out, in]
   std::optional<Parameter<B, T>> bias;  // [out]
 
-  Linear(const LinearOptions& options, Rng& rng) : weight(initial_weight(options, rng)) {
+  HX_COLD Linear(const LinearOptions& options, Rng& rng) : weight(initial_weight(options, rng)) {
     if (options.bias) bias.emplace(zeros<B, T>({options.out_features}));
   }
 

@@ -52,10 +52,10 @@ class AdamMoments {
         beta2_(options.beta2),
         eps_(options.eps) {}
 
-  void expose(Trained<B, T>& trained, OptimizerState& state) const {
+  HX_COLD void expose(Trained<B, T>& trained, OptimizerState& state) const {
     trained.expose(state, std::same_as<M, Wide<T>>);
-    state.tensors.emplace_back(trained.name + ".m", m_);
-    state.tensors.emplace_back(trained.name + ".v", v_);
+    state.add(trained.name + ".m", m_);
+    state.add(trained.name + ".v", v_);
   }
 
  protected:
@@ -170,7 +170,8 @@ class AdamW : public Optimizer {
   using Options = AdamWOptions;
 
   template <class M>
-  explicit AdamW(const M& module, const Options& options = {}) : Optimizer("AdamW", options.lr) {
+  HX_COLD explicit AdamW(const M& module, const Options& options = {})
+      : Optimizer("AdamW", options.lr) {
     detail::require_fraction("AdamW", "beta1", options.beta1);
     detail::require_fraction("AdamW", "beta2", options.beta2);
     detail::require_rate("AdamW", "eps", options.eps);

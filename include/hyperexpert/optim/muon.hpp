@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "hyperexpert/core/primitives.hpp"
-#include "hyperexpert/ops/reduce.hpp"
+#include "hyperexpert/ops/squared_error.hpp"
 #include "hyperexpert/optim/adamw.hpp"
 
 namespace hyperexpert {
@@ -43,12 +43,6 @@ struct MuonDirection {
     velocity[i] = next;
     direction[i] = select(nesterov, widen(gradient[i]) + momentum * next, next);
   }
-};
-
-template <class A>
-struct MuonEnergy {
-  const A* direction;
-  HX_KERNEL A operator()(Index i) const { return direction[i] * direction[i]; }
 };
 
 /// A Frobenius norm of 1 brings all singular values into the range where the iteration converges.
@@ -137,7 +131,7 @@ class MuonUpdater final : public Updater {
   void expose(OptimizerState& state) override {
     for (auto& [trained, velocity] : entries_) {
       trained.expose(state);
-      state.tensors.emplace_back(trained.name + ".momentum", velocity);
+      state.add(trained.name + ".momentum", velocity);
     }
   }
 
@@ -157,7 +151,7 @@ class MuonUpdater final : public Updater {
     for_each_element<B>(
         size, MuonDirection<T>{trained.parameter.grad().data(), velocity.mutable_data(), direction,
                                static_cast<A>(options_.momentum), options_.nesterov});
-    sum_elements(scratch, size, MuonEnergy<A>{direction}, 1, energy);
+    sum_elements(scratch, size, Square<A>{direction}, 1, energy);
     for_each_element<B>(size, MuonNormalize<T>{x, direction, energy});
     const T* step = orthogonalize(scratch, x, rows, columns, options_.ns_steps);
     const double rate = lr * 0.2 * std::sqrt(static_cast<double>(std::max(rows, columns)));

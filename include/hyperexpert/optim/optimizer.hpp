@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,10 +27,14 @@ inline bool is_vector(std::string_view /*name*/, const Shape& shape) { return sh
 
 namespace detail {
 
-/// What a checkpoint holds of an optimizer. Writing through it restores the optimizer.
-struct OptimizerState {
-  std::vector<std::pair<std::string, AnyTensor>> tensors;
-  std::vector<std::pair<std::string, Index*>> counters;
+/// Is shown what a checkpoint holds of an optimizer. Writing through those restores the optimizer.
+class OptimizerState {
+ public:
+  virtual void add(const std::string& name, const AnyTensor& tensor) = 0;
+  virtual void add(const std::string& name, Index* counter) = 0;
+
+ protected:
+  ~OptimizerState() = default;
 };
 
 /// A parameter as a kernel updates it. Small steps would vanish in bfloat16, so its true value
@@ -87,10 +92,9 @@ class Trained {
     }
   }
 
-  void expose(OptimizerState& state, bool with_master = true) {
-    state.counters.emplace_back(name + ".steps", &steps);
-    if (with_master && !std::same_as<T, Wide<T>>)
-      state.tensors.emplace_back(name + ".master", master());
+  HX_COLD void expose(OptimizerState& state, bool with_master = true) {
+    state.add(name + ".steps", &steps);
+    if (with_master && !std::same_as<T, Wide<T>>) state.add(name + ".master", master());
   }
 
  private:
@@ -117,10 +121,9 @@ template <class B, class T, class Rule>
 class ElementwiseUpdater final : public Updater {
  public:
   template <class Options>
-  void add(Trained<B, T> trained, const Options& options) {
-    Rule rule(trained, options);
-    entries_.emplace_back(std::move(trained), std::move(rule));
-    launches_.reserve(entries_.size());
+  HX_COLD void add(Trained<B, T> trained, const Options& options) {
+    entries_.emplace_back(std::move(trained), options);
+    launches_ = std::make_unique<Rows<Body>[]>(entries_.size());
   }
 
   void zero_grad() override {
@@ -128,25 +131,34 @@ class ElementwiseUpdater final : public Updater {
   }
 
   void step(double lr) override {
-    launches_.clear();
+    std::size_t count = 0;
     for (auto& [trained, rule] : entries_) {
       if (!trained.parameter.has_grad()) continue;
       ++trained.steps;
-      launches_.push_back(
-          elements<B>(trained.parameter.size(), rule.body(trained, lr * trained.lr_scale)));
+      launches_[count++] =
+          elements<B>(trained.parameter.size(), rule.body(trained, lr * trained.lr_scale));
     }
-    run<B>(RowsBatch<Body>{launches_});
+    run<B>(RowsBatch<Body>{{launches_.get(), count}});
   }
 
-  void expose(OptimizerState& state) override {
+  HX_COLD void expose(OptimizerState& state) override {
     for (auto& [trained, rule] : entries_) rule.expose(trained, state);
   }
 
  private:
   using Body = Elements<B, typename Rule::Body>;
 
-  std::vector<std::pair<Trained<B, T>, Rule>> entries_;
-  std::vector<Rows<Body>> launches_;
+  struct Entry {
+    Trained<B, T> trained;
+    Rule rule;
+
+    template <class Options>
+    Entry(Trained<B, T>&& parameter, const Options& options)
+        : trained(std::move(parameter)), rule(trained, options) {}
+  };
+
+  std::list<Entry> entries_;
+  std::unique_ptr<Rows<Body>[]> launches_;
 };
 
 }  // namespace detail
@@ -171,10 +183,8 @@ class Optimizer {
   }
 
   /// For checkpoints. To restore, load the model's weights first, and then write through this.
-  friend detail::OptimizerState state_of(Optimizer& optimizer) {
-    detail::OptimizerState state;
+  friend void expose_state(Optimizer& optimizer, detail::OptimizerState& state) {
     for (const auto& updater : optimizer.updaters_) updater->expose(state);
-    return state;
   }
 
  protected:
@@ -183,7 +193,8 @@ class Optimizer {
   /// add(Trained<B, T>) for each parameter, with its group's settings. `state_values` is how many
   /// Wide<T> the optimizer keeps for each weight.
   template <class M, class Options, class Add>
-  void collect(const M& model, const Options& options, double state_values, const Add& add) {
+  HX_COLD void collect(const M& model, const Options& options, double state_values,
+                       const Add& add) {
     detail::require_rate(name_, "weight_decay", options.weight_decay);
     for (const ParameterGroup& group : options.groups) {
       require(static_cast<bool>(group.matches), name_, ": a parameter group has no `matches`");

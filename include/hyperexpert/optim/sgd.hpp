@@ -49,7 +49,7 @@ class SgdRule {
 
   void expose(Trained<B, T>& trained, OptimizerState& state) const {
     trained.expose(state);
-    state.tensors.emplace_back(trained.name + ".velocity", velocity_);
+    state.add(trained.name + ".velocity", velocity_);
   }
 
  private:

@@ -34,7 +34,7 @@ inline CpuIsa supported_isa() {
 #endif
 }
 
-inline CpuIsa initial_isa() {
+HX_COLD CpuIsa initial_isa() {
   const char* limit = std::getenv("HYPEREXPERT_MAX_ISA");
   if (limit == nullptr || *limit == '\0') return supported_isa();
   const auto* found = std::find(isa_names.begin(), isa_names.end(), limit);
@@ -51,7 +51,7 @@ inline std::atomic<CpuIsa>& active_isa() {
 }  // namespace detail::cpu
 
 /// The instruction set in use: the best that this CPU has, up to $HYPEREXPERT_MAX_ISA.
-inline CpuIsa cpu_isa() { return detail::cpu::active_isa().load(std::memory_order_relaxed); }
+HX_OUTLINE CpuIsa cpu_isa() { return detail::cpu::active_isa().load(std::memory_order_relaxed); }
 
 /// From now on, uses the best instruction set that this CPU has, up to `limit`.
 inline void limit_cpu_isa(CpuIsa limit) {
@@ -64,14 +64,23 @@ inline std::string_view to_string(CpuIsa isa) {
 
 namespace detail::cpu {
 
-/// Runs the body with its loops vectorised for the instruction set in use.
+template <class Body>
+__attribute__((flatten)) HX_COLD void run_unvectorised(const Body& body) {
+  body();
+}
+
+/// Runs the body with its loops vectorised for the instruction set in use. An x86 CPU without AVX2
+/// is too rare to pay for one more vectorised copy of every kernel in every build.
 template <class Body>
 void vectorised(const Body& body) {
 #ifdef HX_X86
-  if (cpu_isa() >= CpuIsa::avx512) return Avx512::run(body);
-  if (cpu_isa() == CpuIsa::avx2) return Avx2::run(body);
-#endif
+  const CpuIsa isa = cpu_isa();
+  if (isa >= CpuIsa::avx512) return Avx512::run(body);
+  if (isa == CpuIsa::avx2) return Avx2::run(body);
+  run_unvectorised(body);
+#else
   Plain<float>::run(body);
+#endif
 }
 
 }  // namespace detail::cpu

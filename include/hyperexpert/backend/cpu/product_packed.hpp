@@ -151,22 +151,24 @@ class PackedProduct {
   /// Whole tiles of a float result are summed in c itself, and all others in scratch.
   void multiply_block(const Factor<float>& a, Index words, Index column, bool first, bool last) {
     const Index sums_stride = round_up(p_.n, panel_width) + padding;
+    const Product<T, Out> block = block_of(p_, 0, p_.m, column, Isa::block_columns);
     for (Index row = 0; row < p_.m; row += tile_rows) {
-      const Product<T, Out> part = block_of(p_, row, tile_rows, column, Isa::block_columns);
       float* sums = first && last ? sums_ : sums_ + row * sums_stride + column;
-      Strip strip{{}, b_, words, part.n, first ? nullptr : sums, sums, sums_stride};
+      Strip strip{{}, b_, words, block.n, first ? nullptr : sums, sums, sums_stride};
       for (Index i = 0; i < tile_rows; ++i) {
-        strip.a[i] = a.data + (row + smaller(i, part.m - 1)) * a.stride;
+        strip.a[i] = a.data + smaller(row + i, p_.m - 1) * a.stride;
       }
       if constexpr (std::same_as<Out, float>) {
-        if (part.m == tile_rows && part.n % (panel_width / 2) == 0 && part.bias == nullptr) {
-          strip.start = first ? part.addend : part.c;
-          strip.out = part.c;
-          strip.stride = part.c_stride;
+        if (row + tile_rows <= p_.m && block.n % (panel_width / 2) == 0 && p_.bias == nullptr) {
+          const float* start = first ? block.addend : block.c;
+          strip.start = start != nullptr ? start + row * block.c_stride : nullptr;
+          strip.out = block.c + row * block.c_stride;
+          strip.stride = block.c_stride;
         }
       }
       multiply_strip<Isa>(strip);
-      if (last && strip.out == sums) finish(part, sums, sums_stride);
+      if (last && strip.out == sums)
+        finish(block_of(block, row, tile_rows, 0, block.n), sums, sums_stride);
     }
   }
 

@@ -31,14 +31,15 @@ inline void set_cpu_threads(int count) {
 namespace detail::cpu {
 
 /// The library's one parallel loop. An exception must not leave an OpenMP region, so it is carried.
-inline void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
+HX_OUTLINE void run_tasks(Index count, void (*task)(const void* context, Index i, Index count),
+                          const void* context) {
 #ifdef _OPENMP
   if (count > 1 && cpu_threads() > 1) {
     std::exception_ptr failure;
 #pragma omp parallel for schedule(static, 1)
     for (Index i = 0; i < count; ++i) {
       try {
-        task(context, i);
+        task(context, i, count);
       } catch (...) {
 #pragma omp critical(hyperexpert_failure)
         failure = std::current_exception();
@@ -48,18 +49,22 @@ inline void run_tasks(Index count, void (*task)(const void*, Index), const void*
     return;
   }
 #endif
-  for (Index i = 0; i < count; ++i) task(context, i);
+  for (Index i = 0; i < count; ++i) task(context, i, count);
 }
 
 /// task(i) for i < count, dealt to the threads in turn.
 template <class Task>
 void parallel_for(Index count, const Task& task) {
   run_tasks(
-      count, [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); }, &task);
+      count,
+      [](const void* context, Index i, Index /*count*/) {
+        (*static_cast<const Task*>(context))(i);
+      },
+      &task);
 }
 
 /// How many threads to give `work`, if waking one is worth it from `least` up.
-inline Index threads_for(Index work, Index least) {
+HX_OUTLINE Index threads_for(Index work, Index least) {
   if (work < 2 * least) return 1;
   const Index threads = cpu_threads();
   return work / least < threads ? work / least : threads;
