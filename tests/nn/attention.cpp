@@ -34,7 +34,7 @@ struct Plain {
       for (Index key = 0; key <= query; ++key)
         mean += p[key] / total * mask.factor<double>(row, key) * dot(dy, v, key);
       for (Index key = 0; key <= query; ++key) {
-        const double kept = mask.factor<double>(row, key);
+        const auto kept = mask.factor<double>(row, key);
         const double d_score = scale * p[key] / total * (kept * dot(dy, v, key) - mean);
         for (Index i = 0; i < dim; ++i) {
           out[at(query, i)] += p[key] / total * kept * v[at(key, i)];

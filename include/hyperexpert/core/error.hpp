@@ -29,7 +29,7 @@ struct Part {
 
   template <class T>
   Part(const T& part)
-      : value(&part),
+      : value(static_cast<const void*>(&part)),
         print([](std::ostream& out, const void* from) { out << *static_cast<const T*>(from); }) {}
 };
 

@@ -112,7 +112,7 @@ std::optional<std::vector<Index>> plan_budget(const Job& job, const std::filesys
   }
   if (world.any(stopped)) return std::nullopt;
   world.sum(std::span(errors));
-  const std::vector<Index> shares = share_budget(*options.budget, range, errors);
+  std::vector<Index> shares = share_budget(*options.budget, range, errors);
   if (world.rank() == 0) {
     make_folder(out);
     const Record plan{{"parameters", shares},

@@ -51,7 +51,8 @@ inline AdamWOptions optimizer_options(const std::vector<Student>& students, doub
          {std::pair{".g_u.", damping * output * 0.2 * std::min(1.0, narrowness(sizes.c))},
           {".g_v.", damping * output * generated},
           {".b_proj.weight", output}}) {
-      const auto matches = [prefix = concat(i, layer)](std::string_view name, const Shape&) {
+      const std::string prefix = concat(i, layer);
+      const auto matches = [prefix](std::string_view name, const Shape&) {
         return name.starts_with(prefix);
       };
       options.groups.push_back({.matches = matches, .lr_scale = scale});

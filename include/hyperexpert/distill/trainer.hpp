@@ -39,7 +39,7 @@ class Trainer {
 
   /// The cache and the options must outlive it. Every rank builds the same weights from the seed.
   Trainer(const Cache& cache, const std::vector<Student>& students, const DistillOptions& options,
-          const Communicator& ranks)
+          Communicator ranks)
       : scaling_(cache),
         damping_(options.normalize ? 1 : 1 / scaling_.scatter),
         experts(fresh_experts(students, options)),
@@ -47,7 +47,7 @@ class Trainer {
         cache_(cache),
         students_(students),
         options_(options),
-        ranks_(ranks),
+        ranks_(std::move(ranks)),
         chunking_(cache, options.chunk),
         batch_chunks_(options.batch / options.chunk),
         losses_({std::ssize(students)}),

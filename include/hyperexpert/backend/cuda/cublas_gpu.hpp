@@ -41,7 +41,7 @@ struct CublasGpu {
     constexpr std::size_t largest_piece = std::size_t{64} << 20;  // bounds the pinned memory
     for (std::size_t done = 0; done < bytes; done += largest_piece) {
       const std::size_t piece = std::min(largest_piece, bytes - done);
-      const std::byte* sent = Context::get().uploads.send<std::byte>(piece, [&](std::byte* pinned) {
+      const auto* sent = Context::get().uploads.send<std::byte>(piece, [&](std::byte* pinned) {
         std::memcpy(pinned, static_cast<const std::byte*>(from) + done, piece);
       });
       copy_apart(static_cast<std::byte*>(to) + done, sent, piece);
