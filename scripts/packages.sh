@@ -16,13 +16,15 @@ need_packages() {
   ((${#missing[@]} > 0)) || return 0
   ((EUID == 0)) || as_root=(sudo)
   echo "Installing ${missing[*]}" >&2
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  # Scripts that run side by side take turns.
+  local apt=("${as_root[@]}" flock /etc/apt env DEBIAN_FRONTEND=noninteractive apt-get)
+  "${apt[@]}" update -qq
+  "${apt[@]}" install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 need_build_packages() {
-  need_packages g++ cmake make libeigen3-dev nlohmann-json3-dev libcli11-dev
+  need_packages g++ cmake ninja-build libeigen3-dev nlohmann-json3-dev libcli11-dev
+  export CMAKE_GENERATOR=Ninja # make builds the targets that it is given one after another
 }
 
 # Puts a Python with requirements-dev.txt first on PATH. PyTorch is large, so all checkouts share it.

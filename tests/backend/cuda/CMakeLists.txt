@@ -28,6 +28,10 @@ if(HYPEREXPERT_HAS_NVCC)
   hyperexpert_gpu_suite(cuda)
   hyperexpert_use_nvcc(test_cuda)
   set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
+  if(TARGET bench)
+    add_custom_target(gpu_check) # one target, so that make builds both at once
+    add_dependencies(gpu_check test_cuda bench)
+  endif()
 endif()
 
 option(HYPEREXPERT_EMULATE_CUDA "Test the GPU back end on the host, under sanitizers" ON)
