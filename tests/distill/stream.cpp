@@ -52,8 +52,8 @@ BOOST_AUTO_TEST_CASE(any_share_from_any_step_is_part_of_one_sequence_of_training
                                  table(100, 2, [](Index row, Index) { return 3 * row; }), 17);
   const hx::detail::Scaling unscaled(2);
   const auto read = [&](Index begin, Index end, Index first_step) {
-    hx::detail::TokenStream<float> tokens(source, unscaled,
-                                          {7, hx::Index{16} * 2 * 4, 9, begin, end, first_step, 20});
+    hx::detail::TokenStream<float> tokens(
+        source, unscaled, {7, hx::Index{16} * 2 * 4, 9, begin, end, first_step, 20});
     const auto batch = hx::detail::Batch<B, float>::uninitialized(end - begin, 2);
     std::vector<Index> rows;
     for (Index step = first_step; step < 20; ++step) {
