@@ -48,6 +48,7 @@ class Machine:
 
     build: Path
     threads: int
+    rounds: int
     seconds: float
     patience: float
     env: dict[str, str] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -32,29 +33,32 @@ class Race:
     peer_flags: str = ""
     limit: str = ""  # the key of the machine's limit that bounds this work
     amount: float = 0  # of work in an iteration, in that limit's unit
-    rounds: int = 2
     try_compile: bool = False
 
-    def run(self, machine: Machine, limits: Row) -> Row:
-        """The contenders run in turn. The peer is compiled if that is faster in the first round."""
-        ours = machine.ours(self.flags)
+    def run(self, machine: Machine) -> Row:
+        """A shared machine's speed drifts, so we, the limit and the peer are measured in turn."""
+        ours = Timing()
+        limits = []
         eager = f"{self.flags} {self.peer_flags}"
         variants = [eager, f"{eager} --compile"] if self.try_compile else [eager]
-        peers = {flags: timing for flags in variants if (timing := machine.pytorch(flags))}
-        best = min(peers, key=lambda flags: peers[flags].median, default=None)
-        for _ in range(self.rounds - 1):
+        peers = {flags: Timing() for flags in variants}
+        for _ in range(machine.rounds):
             ours.add(machine.ours(self.flags))
-            if best:
-                peers[best].add(machine.pytorch(best) or Timing())
+            if self.limit:
+                limits.append(machine.limits()[self.limit])
+            for flags, timing in peers.items():
+                timing.add(machine.pytorch(flags) or Timing())
+            # Only the fastest peer that finished goes on.
+            finished = [item for item in peers.items() if item[1].seconds]
+            peers = dict(sorted(finished, key=lambda item: item[1].median)[:1])
 
         row: Row = {"work": self.name, "ours, ms": 1e3 * ours.median}
         row |= {"PyTorch, ms": f"unfinished after {machine.patience:.0f} s"}
         row |= dict.fromkeys(["times PyTorch", "spread", "% of limit", "ours, MB", "PyTorch, MB"])
         row["ours, MB"] = ours.peak_bytes / 1e6
         if self.limit:
-            row["% of limit"] = 100 * self.amount / ours.median / limits[self.limit]
-        if best:
-            peer = peers[best]
+            row["% of limit"] = 100 * self.amount / ours.median / median(limits)
+        for best, peer in peers.items():
             low, high = peer.quartiles[0] / ours.quartiles[2], peer.quartiles[2] / ours.quartiles[0]
             row["work"] += " (compiled)" if best != eager else ""
             row |= {"PyTorch, ms": 1e3 * peer.median, "PyTorch, MB": peer.peak_bytes / 1e6}
@@ -72,7 +76,6 @@ def step(c: int, dtype: str, autocast: bool = False) -> Race:
         peer_flags="--dtype autocast" if autocast else "",
         limit=dtype,
         amount=step_flops(c),
-        rounds=1 if c == FLAGSHIP or dtype == "bf16" else 2,
         try_compile=dtype == "fp32",
     )
 
@@ -80,38 +83,40 @@ def step(c: int, dtype: str, autocast: bool = False) -> Race:
 def token(dtype: str, size: int) -> Race:
     name = f"one token, c={FLAGSHIP}, {dtype}"
     flags = f"expert-token --c {FLAGSHIP} --dtype {dtype}"
-    return Race(name, flags, limit="read", amount=size * parameters(FLAGSHIP), rounds=1)
+    return Race(name, flags, limit="read", amount=size * parameters(FLAGSHIP))
 
 
-def races(*entries: Race) -> Callable[[Machine, Row], Iterator[Row]]:
-    return lambda machine, limits: (race.run(machine, limits) for race in entries)
+def races(*entries: Race) -> Callable[[Machine], Iterator[Row]]:
+    return lambda machine: (race.run(machine) for race in entries)
 
 
-def without_avx512(machine: Machine, _limits: Row) -> Iterator[Row]:
+def without_avx512(machine: Machine) -> Iterator[Row]:
     narrow = replace(machine, env=WITHOUT_AVX512)
-    yield replace(step(512, "fp32"), try_compile=False).run(narrow, narrow.limits())
+    yield replace(step(512, "fp32"), try_compile=False).run(narrow)
 
 
-def memory(machine: Machine, _limits: Row) -> Iterator[Row]:
+def memory(machine: Machine) -> Iterator[Row]:
     for mode in ("fp32", "bf16", "bf16 --lean"):
         peak = machine.ours(f"expert-step --c {FLAGSHIP} --dtype {mode}").peak_bytes
         yield {"flagship training": mode, "bytes a parameter": peak / parameters(FLAGSHIP)}
 
 
-def growth(label: str, flags: str, values: list[int]) -> Callable[[Machine, Row], Iterator[Row]]:
-    def section(machine: Machine, _limits: Row) -> Iterator[Row]:
+def growth(label: str, flags: str, values: list[int]) -> Callable[[Machine], Iterator[Row]]:
+    def section(machine: Machine) -> Iterator[Row]:
         for value in values:
-            many = machine.ours(f"{flags} {value}")
-            one = replace(machine, threads=1).ours(f"{flags} {value}")
+            many, one = Timing(), Timing()
+            for _ in range(machine.rounds):
+                many.add(machine.ours(f"{flags} {value}"))
+                one.add(replace(machine, threads=1).ours(f"{flags} {value}"))
             row = {label: value, "ms": 1e3 * many.median, "ms, one thread": 1e3 * one.median}
             yield row | {"gain of threads": one.median / many.median, "MB": many.peak_bytes / 1e6}
 
     return section
 
 
-def distill(machine: Machine, _limits: Row) -> Iterator[Row]:
+def distill(machine: Machine) -> Iterator[Row]:
     """Rates come from the time that more steps add to a run, which leaves out its set-up."""
-    steps, sizes = 150, ["--c", "256", "--r", "4", "--b", "256"]
+    steps, sizes = 300, ["--c", "256", "--r", "4", "--b", "256"]
     with tempfile.TemporaryDirectory() as folder:
         cache = Path(folder) / "cache"
         rng = np.random.default_rng(0)
@@ -129,31 +134,41 @@ def distill(machine: Machine, _limits: Row) -> Iterator[Row]:
             short, long = (runner.wall_seconds([*command, str(n)]) for n in (5, 5 + steps))
             return layers * steps * TOKENS / (long - short)
 
-        def row(work: str, ours: float, against: str, other: float) -> Row:
-            return {"distill": work, "tokens/s": ours, "against": against, "ratio": ours / other}
+        def bare() -> float:
+            return TOKENS / machine.ours(f"expert-step --d 768 {' '.join(sizes)}").median
 
-        bare = TOKENS / machine.ours(f"expert-step --d 768 {' '.join(sizes)}").median
-        yield row("one process", rate(machine, 1), "a bare step", bare)
+        def row(work: str, against: str, measure: Callable[[], tuple[float, float]]) -> Row:
+            pairs = [measure() for _ in range(machine.rounds)]
+            ratios = sorted(ours / other for ours, other in pairs)
+            return {
+                "distill": work,
+                "tokens/s": median(ours for ours, _ in pairs),
+                "against": against,
+                "ratio": median(ratios),
+                "spread": f"{ratios[0]:.2f} to {ratios[-1]:.2f}",
+            }
+
+        yield row("one process", "a bare step", lambda: (rate(machine, 1), bare()))
         if shutil.which("mpirun"):
-            single = replace(machine, threads=1)
-            alone = rate(single, 1)
-            yield row("two ranks, two layers", rate(single, 2, ranks=2), "one rank", alone)
-            yield row("two ranks, one layer", rate(single, 1, ranks=2), "one rank", alone)
+            one = replace(machine, threads=1)
+            yield row("two ranks, two layers", "one rank", lambda: (rate(one, 2, 2), rate(one, 1)))
+            yield row("two ranks, one layer", "one rank", lambda: (rate(one, 1, 2), rate(one, 1)))
 
 
-def compile_time(machine: Machine, _limits: Row) -> Iterator[Row]:
+def compile_time(machine: Machine) -> Iterator[Row]:
     eigen = machine.output(["pkg-config", "--cflags", "eigen3"]).split()
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-fopenmp", *eigen]
     compiler += [f"-I{HERE.parent / 'include'}", "-c", "-o", os.devnull]
-    seconds = {
-        name: min(machine.wall_seconds([*compiler, HERE / f"compile/{name}.cpp"]) for _ in range(2))
-        for name in ("eigen_product", "train_expert")
-    }
-    for name, value in seconds.items():
-        yield {"compiling": name, "seconds": value, "ratio": value / seconds["eigen_product"]}
+    times: dict[str, list[float]] = {"eigen_product": [], "train_expert": []}
+    for _ in range(machine.rounds):
+        for name, seconds in times.items():
+            seconds.append(machine.wall_seconds([*compiler, HERE / f"compile/{name}.cpp"]))
+    for name, seconds in times.items():
+        ratio = median(seconds) / median(times["eigen_product"])
+        yield {"compiling": name, "seconds": median(seconds), "ratio": ratio}
 
 
-SECTIONS: dict[str, Callable[[Machine, Row], Iterator[Row]]] = {
+SECTIONS: dict[str, Callable[[Machine], Iterator[Row]]] = {
     "expert": races(step(512, "fp32"), step(512, "bf16"), step(512, "bf16", autocast=True)),
     "flagship": races(
         step(FLAGSHIP, "fp32"), step(FLAGSHIP, "bf16"), token("fp32", 4), token("bf16", 2)

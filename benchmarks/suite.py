@@ -35,11 +35,12 @@ def main() -> None:
     add("--build", type=Path, default=HERE.parent / "build/benchmark", help="the build folder")
     add("--out", type=Path, default=HERE.parent / "runs/benchmark", help="the folder to write")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--rounds", type=int, default=3, help="turns for each contender (%(default)s)")
     add("--seconds", type=float, default=1.5, help="to time for in a round (%(default)s)")
     add("--patience", type=float, default=120, help="seconds for a PyTorch run (%(default)s)")
     flags = parser.parse_args()
 
-    machine = Machine(flags.build, flags.threads, flags.seconds, flags.patience)
+    machine = Machine(flags.build, flags.threads, flags.rounds, flags.seconds, flags.patience)
     limits = machine.limits()
     print(
         f"{processor()}, {limits['isa']}, {flags.threads} threads, PyTorch {version('torch')}. "
@@ -50,7 +51,7 @@ def main() -> None:
     results = {"cpu": processor(), "threads": flags.threads, "limits": limits, "tables": tables}
     flags.out.mkdir(parents=True, exist_ok=True)
     for name in flags.only:
-        for row in SECTIONS[name](machine, limits):
+        for row in SECTIONS[name](machine):
             if name not in tables:
                 print(f"\n### {name}\n\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
             tables.setdefault(name, []).append(row)
