@@ -1,7 +1,8 @@
 #pragma once
 
 // The product for a few rows, as in decoding. Reading b is the whole cost, so b is read once, where
-// it lies, several of its rows at a time: one stream alone leaves memory idle.
+// it lies, in several streams: one alone leaves memory idle. Each stream has its own long run of
+// rows, so that the prefetcher does not start over at every row.
 
 #include <algorithm>
 
@@ -13,9 +14,10 @@ namespace hyperexpert::detail::cpu {
 inline constexpr Index streaming_rows = 4;
 inline constexpr int streams = 4;
 
-/// sums[s] += a · b[s] for `Count` rows of b.
+/// sums[s · step] += a · b[s] for `Count` rows of b.
 template <class Isa, int Count, class T>
-HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T>* sums) {
+HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T>* sums,
+                        Index step) {
   typename Isa::Vector even[Count] = {};
   typename Isa::Vector odd[Count] = {};
   Index i = 0;
@@ -34,19 +36,20 @@ HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T
   HX_UNROLL
   for (int s = 0; s < Count; ++s) {
     Isa::add(even[s], odd[s]);
-    sums[s] += Isa::total(even[s]);
+    sums[s * step] += Isa::total(even[s]);
   }
   for (; i < size; ++i) {
-    for (int s = 0; s < Count; ++s) sums[s] += widen(a[i]) * widen(b[s * stride + i]);
+    for (int s = 0; s < Count; ++s) sums[s * step] += widen(a[i]) * widen(b[s * stride + i]);
   }
 }
 
-/// sums += Σ a[s] · b[s] over `Count` rows of b.
+/// sums += Σ a[s · step] · b[s] over `Count` rows of b.
 template <class Isa, int Count, class T>
-HX_INLINE void add_scaled_rows(const T* a, const T* b, Index stride, Index size, Wide<T>* sums) {
+HX_INLINE void add_scaled_rows(const T* a, Index step, const T* b, Index stride, Index size,
+                               Wide<T>* sums) {
   typename Isa::Vector weights[Count];
   HX_UNROLL
-  for (int s = 0; s < Count; ++s) Isa::broadcast(weights[s], widen(a[s]));
+  for (int s = 0; s < Count; ++s) Isa::broadcast(weights[s], widen(a[s * step]));
   Index i = 0;
   for (; i + Isa::lanes <= size; i += Isa::lanes) {
     typename Isa::Vector sum, b_part;
@@ -59,20 +62,20 @@ HX_INLINE void add_scaled_rows(const T* a, const T* b, Index stride, Index size,
     Isa::store(sums + i, sum);
   }
   for (; i < size; ++i) {
-    for (int s = 0; s < Count; ++s) sums[i] += widen(a[s]) * widen(b[s * stride + i]);
+    for (int s = 0; s < Count; ++s) sums[i] += widen(a[s * step]) * widen(b[s * stride + i]);
   }
 }
 
-/// Adds to the sums [m, n] what `Count` stored rows of b, from `first` on, contribute.
+/// Adds to the sums [m, n] what `Count` stored rows of b, `step` apart, contribute.
 template <class Isa, int Count, class T, class Out>
-HX_INLINE void stream_rows(const Product<T, Out>& p, Index first, Wide<T>* sums) {
+HX_INLINE void stream_rows(const Product<T, Out>& p, Index first, Index step, Wide<T>* sums) {
   const T* b = p.b.data + first * p.b.stride;
   for (Index row = 0; row < p.m; ++row) {
     const T* a = p.a.data + row * p.a.stride;
     if (p.b.transposed) {
-      add_dots<Isa, Count>(a, b, p.b.stride, p.k, sums + row * p.n + first);
+      add_dots<Isa, Count>(a, b, step * p.b.stride, p.k, sums + row * p.n + first, step);
     } else {
-      add_scaled_rows<Isa, Count>(a + first, b, p.b.stride, p.n, sums + row * p.n);
+      add_scaled_rows<Isa, Count>(a + first, step, b, step * p.b.stride, p.n, sums + row * p.n);
     }
   }
 }
@@ -87,10 +90,9 @@ void streaming_product(const Product<T, Out>& whole) {
     std::fill_n(sums, p.m * p.n, Wide<T>{0});
     Isa::run([&] {
       const Index stored_rows = p.b.transposed ? p.n : p.k;
-      Index first = 0;
-      for (; first + streams <= stored_rows; first += streams)
-        stream_rows<Isa, streams>(p, first, sums);
-      for (; first < stored_rows; ++first) stream_rows<Isa, 1>(p, first, sums);
+      const Index run = stored_rows / streams;
+      for (Index i = 0; i < run; ++i) stream_rows<Isa, streams>(p, i, run, sums);
+      for (Index i = streams * run; i < stored_rows; ++i) stream_rows<Isa, 1>(p, i, 0, sums);
     });
     finish(p, sums, p.n);
   }
