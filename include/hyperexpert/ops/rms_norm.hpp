@@ -92,7 +92,8 @@ Variable<B, T> normalize_rows(Recorder<B>& tape, const Variable<B, T>& x,
   const RmsRows<T, Place> in{width, x.data(), weight.data(), workspace<Wide<T>>(tape, rows)};
   for_each_row<B>(rows, width,
                   RmsForward<T, Place>{in, static_cast<Wide<T>>(eps), y.mutable_data()});
-  tape.record("rms_norm", y, [=, recorder = &tape](const T* dy) {
+  [[maybe_unused]] Recorder<B>* recorder = &tape;
+  tape.record("rms_norm", y, [=](const T* dy) {
     if (const auto dx = x.grad_sink())
       for_each_row<B>(rows, width, RmsBackward<T, Place>{in, dy, dx});
     if constexpr (Place == NormWeight::after) {

@@ -64,11 +64,6 @@ inline std::string_view to_string(CpuIsa isa) {
 
 namespace detail::cpu {
 
-template <class Body>
-__attribute__((flatten)) HX_COLD void run_unvectorised(const Body& body) {
-  body();
-}
-
 /// Runs the body with its loops vectorised for the instruction set in use. An x86 CPU without AVX2
 /// is too rare to pay for one more vectorised copy of every kernel in every build.
 template <class Body>

@@ -3,12 +3,6 @@
 #include "hyperexpert/backend/cpu/vectors.hpp"
 #include "hyperexpert/core/math.hpp"
 
-// Not every body can be vectorised, and clang warns where a marked loop was not.
-#ifdef __clang__
-#pragma clang diagnostic push
-#pragma clang diagnostic ignored "-Wpass-failed"
-#endif
-
 // Kernel bodies call the team, so it is HX_KERNEL too. nvcc must let it call the host's lambdas.
 #ifdef __CUDACC__
 #define HX_TAKES_HOST_CODE _Pragma("nv_exec_check_disable")
@@ -16,6 +10,7 @@
 #define HX_TAKES_HOST_CODE
 #endif
 
+HX_BEGIN_QUIET_LOOPS
 namespace hyperexpert::detail::cpu {
 
 /// The team of core/launch.hpp on a CPU: one thread's vector lanes. Loops go in blocks of a fixed
@@ -95,7 +90,4 @@ struct Team {
 };
 
 }  // namespace hyperexpert::detail::cpu
-
-#ifdef __clang__
-#pragma clang diagnostic pop
-#endif
+HX_END_QUIET_LOOPS

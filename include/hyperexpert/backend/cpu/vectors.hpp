@@ -37,7 +37,26 @@
 #define HX_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// Not every loop can be vectorised. clang warns where a marked one was not: at the loop, or at the
+// function that it ended up in, which therefore must stay one of ours.
+#ifdef __clang__
+#define HX_WHOLE_KERNEL __attribute__((flatten, noinline))
+#define HX_BEGIN_QUIET_LOOPS \
+  _Pragma("clang diagnostic push") _Pragma("clang diagnostic ignored \"-Wpass-failed\"")
+#define HX_END_QUIET_LOOPS _Pragma("clang diagnostic pop")
+#else
+#define HX_WHOLE_KERNEL __attribute__((flatten))
+#define HX_BEGIN_QUIET_LOOPS
+#define HX_END_QUIET_LOOPS
+#endif
+
+HX_BEGIN_QUIET_LOOPS
 namespace hyperexpert::detail::cpu {
+
+template <class Body>
+__attribute__((flatten)) HX_COLD void run_unvectorised(const Body& body) {
+  body();
+}
 
 /// Vectors in plain C++, for any CPU and for double.
 template <class A, int Lanes = 4>
@@ -49,7 +68,7 @@ struct Plain {
   };
 
   template <class Body>
-  __attribute__((flatten)) static void run(const Body& body) {
+  HX_WHOLE_KERNEL static void run(const Body& body) {
     body();
   }
 
@@ -89,7 +108,7 @@ struct Avx2 {
   };
 
   template <class Body>
-  HX_AVX2 __attribute__((flatten)) static void run(const Body& body) {
+  HX_AVX2 HX_WHOLE_KERNEL static void run(const Body& body) {
     body();
   }
 
@@ -125,7 +144,7 @@ struct Avx512 {
   };
 
   template <class Body>
-  HX_AVX512 __attribute__((flatten)) static void run(const Body& body) {
+  HX_AVX512 HX_WHOLE_KERNEL static void run(const Body& body) {
     body();
   }
 
@@ -145,7 +164,7 @@ struct Avx512Bf16 : Avx512 {
   static constexpr bool pairs = true;
 
   template <class Body>
-  HX_AVX512_BF16 __attribute__((flatten)) static void run(const Body& body) {
+  HX_AVX512_BF16 HX_WHOLE_KERNEL static void run(const Body& body) {
     body();
   }
 
@@ -158,3 +177,4 @@ struct Avx512Bf16 : Avx512 {
 #endif
 
 }  // namespace hyperexpert::detail::cpu
+HX_END_QUIET_LOOPS
