@@ -35,12 +35,10 @@ class ProductCase {
 
     for (hx::Index row = 0; row < m; ++row) {
       for (hx::Index column = 0; column < n; ++column) {
-        double sum = product.bias != nullptr ? bias[column] : 0;
+        double sum = dot(k, a.data() + row * (a_flipped ? 1 : a_stride), a_flipped ? a_stride : 1,
+                         b.data() + column * (b_flipped ? b_stride : 1), b_flipped ? 1 : b_stride);
+        if (product.bias != nullptr) sum += bias[column];
         if (product.addend != nullptr) sum += addend[row * c_stride + column];
-        for (hx::Index i = 0; i < k; ++i) {
-          sum += a[a_flipped ? i * a_stride + row : row * a_stride + i] *
-                 b[b_flipped ? column * b_stride + i : i * b_stride + column];
-        }
         expected_[row * c_stride + column] = static_cast<Out>(sum);
       }
     }
@@ -57,6 +55,14 @@ class ProductCase {
   hx::Product<T, Out> product;
 
  private:
+  /// Under the sanitizers this would take longer than the kernels that it checks.
+  __attribute__((no_sanitize("address", "undefined"))) static double dot(
+      hx::Index k, const double* a, hx::Index a_step, const double* b, hx::Index b_step) {
+    double sum = 0;
+    for (hx::Index i = 0; i < k; ++i) sum += a[i * a_step] * b[i * b_step];
+    return sum;
+  }
+
   /// The last row has no padding, so a sanitizer sees a read past it.
   template <class U>
   static std::vector<double> fill(hx::Tensor<B, U>& tensor, hx::Index rows, hx::Index columns,
