@@ -130,7 +130,7 @@ inline void load_weights(const Safetensors& file, const StateDict& state) {
 
 inline void save_state(const std::filesystem::path& path, const StateDict& state, Metadata extra) {
   SafetensorsWriter writer;
-  writer.metadata["format_version"] = format_version;
+  writer.metadata.emplace("format_version", format_version);
   writer.metadata.insert(state.metadata.begin(), state.metadata.end());
   writer.metadata.merge(extra);
   for (const Slot& slot : state.slots) writer.add(slot.names.front(), slot.tensor);
