@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import numpy as np
@@ -115,8 +115,13 @@ def growth(label: str, flags: str, values: list[int]) -> Callable[[Machine], Ite
 
 
 def distill(machine: Machine) -> Iterator[Row]:
-    """Rates come from the time that more steps add to a run, which leaves out its set-up."""
-    steps, sizes = 300, ["--c", "256", "--r", "4", "--b", "256"]
+    """Rates come from the time that more steps add to a run.
+
+    That leaves out what a run does whatever its length: the set-up, and from 150 steps on, fifteen
+    evaluations.
+    """
+    few, many = 150, 600
+    sizes = ["--c", "256", "--r", "4", "--b", "256"]
     with tempfile.TemporaryDirectory() as folder:
         cache = Path(folder) / "cache"
         rng = np.random.default_rng(0)
@@ -131,11 +136,11 @@ def distill(machine: Machine) -> Iterator[Row]:
             source = cache if layers == 2 else cache / "layer_0"
             command = [*mpirun, program, "--cache", str(source), "--overwrite", *sizes]
             command += ["--out", f"{folder}/out_{layers}", "--steps"]
-            short, long = (runner.wall_seconds([*command, str(n)]) for n in (5, 5 + steps))
-            return layers * steps * TOKENS / (long - short)
+            short, long = (runner.wall_seconds([*command, str(n)]) for n in (few, many))
+            return layers * (many - few) * TOKENS / (long - short)
 
         def bare() -> float:
-            return TOKENS / machine.ours(f"expert-step --d 768 {' '.join(sizes)}").median
+            return TOKENS / mean(machine.ours(f"expert-step --d 768 {' '.join(sizes)}").seconds)
 
         def row(work: str, against: str, measure: Callable[[], tuple[float, float]]) -> Row:
             pairs = [measure() for _ in range(machine.rounds)]
