@@ -56,6 +56,7 @@ void run_piece(const Product<T, Out>& p, Index piece, Index pieces) {
 
 /// One parallel region for the whole list. A product far below a thread's share stays whole,
 /// and goes to the thread in whose share its middle falls; a larger one is cut for all threads.
+/// Products of a few rows also stay whole where they share out evenly, as a cut breaks b's streams.
 template <class T, class Out>
 struct Kernel<Products<T, Out>, EigenCpu> {
   static void run(const Products<T, Out>& products) {
@@ -63,7 +64,10 @@ struct Kernel<Products<T, Out>, EigenCpu> {
     Index total = 0;
     for (const auto& p : products.list) total += work(p);
     const Index threads = detail::cpu::threads_for(total, least_work);
-    const auto stays_whole = [&](const auto& p) { return 8 * threads * work(p) <= total; };
+    const auto stays_whole = [&](const auto& p) {
+      return 8 * threads * work(p) <= total ||
+             (p.m <= detail::cpu::streaming_rows && total % (threads * work(p)) == 0);
+    };
     Index whole_total = 1;
     for (const auto& p : products.list) whole_total += stays_whole(p) ? work(p) : 0;
 

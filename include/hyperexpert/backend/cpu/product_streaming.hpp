@@ -5,6 +5,8 @@
 // rows, so that the prefetcher does not start over at every row.
 
 #include <algorithm>
+#include <concepts>
+#include <cstdint>
 
 #include "hyperexpert/backend/cpu/eigen_cpu.hpp"
 #include "hyperexpert/backend/cpu/product_parts.hpp"
@@ -13,6 +15,16 @@ namespace hyperexpert::detail::cpu {
 
 inline constexpr Index streaming_rows = 4;
 inline constexpr int streams = 4;
+
+/// Widening bfloat16 takes so many instructions that the core does not reach far enough ahead by
+/// itself. The address is an integer because it may lie past the end of b.
+template <class T>
+HX_INLINE void read_ahead(const T* at) {
+  if constexpr (std::same_as<T, bfloat16>) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + 1024));
+  }
+}
 
 /// sums[s · step] += a · b[s] for `Count` rows of b.
 template <class Isa, int Count, class T>
@@ -27,6 +39,7 @@ HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T
     Isa::load(a_odd, a + i + Isa::lanes);
     HX_UNROLL
     for (int s = 0; s < Count; ++s) {
+      read_ahead(b + s * stride + i);
       Isa::load(b_part, b + s * stride + i);
       Isa::multiply_add(even[s], a_even, b_part);
       Isa::load(b_part, b + s * stride + i + Isa::lanes);
@@ -56,6 +69,7 @@ HX_INLINE void add_scaled_rows(const T* a, Index step, const T* b, Index stride,
     Isa::load(sum, sums + i);
     HX_UNROLL
     for (int s = 0; s < Count; ++s) {
+      read_ahead(b + s * stride + i);
       Isa::load(b_part, b + s * stride + i);
       Isa::multiply_add(sum, weights[s], b_part);
     }
