@@ -17,8 +17,11 @@ def draw_ratios(axes: Axes, rows: list[Row]) -> None:
 
 
 def draw_growth(axes: Axes, label: str, rows: list[Row]) -> None:
+    sizes = [row[label] for row in rows]
     for column in ("ms", "ms, one thread", "MB"):
-        axes.loglog([row[label] for row in rows], [row[column] for row in rows], "o-", label=column)
+        axes.loglog(sizes, [row[column] for row in rows], "o-", label=column)
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.set_xticks([], minor=True)
     axes.set(xlabel=label, title=f"A training step, by {label}")
     axes.legend()
 
