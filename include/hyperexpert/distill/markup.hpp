@@ -22,7 +22,7 @@ inline std::string format_number(double value, int digits = 4) {
 inline std::string format_count(Index count) {
   std::string text = std::to_string(count);
   for (Index at = std::ssize(text) - 3; at > (count < 0 ? 1 : 0); at -= 3) {
-    text.insert(static_cast<std::size_t>(at), ",");
+    text.insert(static_cast<std::size_t>(at), 1, ',');
   }
   return text;
 }
