@@ -95,7 +95,7 @@ HX_AVX2 __attribute__((flatten)) void pack_words(const Words<T, RowStep, ColumnS
   constexpr int band = Transpose ? 8 : 1;
   const Index band_rows = source.rows / RowStep / band * band;
   const Index vector_columns = source.columns / ColumnStep / 8 * 8;
-  const auto ahead = static_cast<std::uintptr_t>(16 * source.stride) * sizeof(T);
+  const auto ahead = static_cast<std::size_t>(16 * source.stride) * sizeof(T);
 
   for (Index row = 0; row < band_rows; row += band) {
     for (Index column = 0; column < vector_columns; column += 8) {
@@ -104,11 +104,7 @@ HX_AVX2 __attribute__((flatten)) void pack_words(const Words<T, RowStep, ColumnS
       for (int i = 0; i < band; ++i) {
         source.eight_words(v[i], row + i, column);
         for (int half = 0; half < RowStep; ++half) {
-          // An integer sum, because the address may lie past the matrix.
-          const auto here =
-              reinterpret_cast<std::uintptr_t>(source.at(row + i, column) + half * source.stride);
-          // NOLINTNEXTLINE(performance-no-int-to-ptr)
-          __builtin_prefetch(reinterpret_cast<const void*>(here + ahead), 0, 2);
+          prefetch_past<CacheLevel::l2>(source.at(row + i, column) + half * source.stride, ahead);
         }
       }
       if constexpr (Transpose) transpose(v);

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <concepts>
-#include <cstdint>
 
 #include "hyperexpert/backend/cpu/eigen_cpu.hpp"
 #include "hyperexpert/backend/cpu/product_parts.hpp"
@@ -17,13 +16,10 @@ inline constexpr Index streaming_rows = 4;
 inline constexpr int streams = 4;
 
 /// Widening bfloat16 takes so many instructions that the core does not reach far enough ahead by
-/// itself. The address is an integer because it may lie past the end of b.
+/// itself.
 template <class T>
 HX_INLINE void read_ahead(const T* at) {
-  if constexpr (std::same_as<T, bfloat16>) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + 1024));
-  }
+  if constexpr (std::same_as<T, bfloat16>) prefetch_past<CacheLevel::l1>(at, 1024);
 }
 
 /// sums[s · step] += a · b[s] for `Count` rows of b.

@@ -6,6 +6,9 @@
 // Vectors pass by reference, because the kernel templates themselves carry no target, and the
 // calling convention for vectors depends on it.
 
+#include <cstddef>
+#include <cstdint>
+
 #include "hyperexpert/core/scalar.hpp"
 
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
@@ -52,6 +55,16 @@
 
 HX_BEGIN_QUIET_LOOPS
 namespace hyperexpert::detail::cpu {
+
+enum class CacheLevel : std::uint8_t { l2 = 2, l1 = 3 };  // __builtin_prefetch's localities
+
+/// Asks for the line `bytes` past `at`. An integer sum, because that may lie past the matrix.
+template <CacheLevel Level>
+HX_INLINE void prefetch_past(const void* at, std::size_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto* line = reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + bytes);
+  __builtin_prefetch(line, 0, static_cast<int>(Level));
+}
 
 template <class Body>
 __attribute__((flatten)) HX_COLD void run_unvectorised(const Body& body) {
