@@ -81,6 +81,19 @@ void check_isa(hx::CpuIsa isa) {
   check_isa_in<hx::bfloat16>(isa);
 }
 
+BOOST_AUTO_TEST_CASE(equal_decoding_products_on_threads_that_share_them_evenly_or_not) {
+  const RestoreSettings restore;
+  hx::Rng rng(6);
+  for (const int threads : {2, 3, 4}) {
+    hx::set_cpu_threads(threads);
+    std::vector<support::ProductCase<B, float, float>> cases;
+    std::vector<hx::Product<float, float>> list(4);
+    for (auto& product : list) product = cases.emplace_back(1, 130, 140, rng).product;
+    hx::run<B>(hx::Products<float, float>{list});
+    for (const auto& each : cases) each.check("the list");
+  }
+}
+
 auto needs(hx::CpuIsa isa) {
   return boost::unit_test::precondition([isa](boost::unit_test::test_unit_id) {
     boost::test_tools::assertion_result result(cpu::supported_isa() >= isa);
