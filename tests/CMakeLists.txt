@@ -23,8 +23,8 @@ target_link_libraries(test_distill PRIVATE Threads::Threads)
 # These run on any back end: they name it support::Backend.
 set(layers_tests core/tensor.cpp backend/products.cpp autodiff/tape.cpp ops/gradients.cpp
                  ops/values.cpp nn/gemma_hyper_expert.cpp optim/optimizers.cpp nn/attention.cpp
-                 nn/moe.cpp nn/micro_deepseek.cpp nn/chunked_expert.cpp)
-hyperexpert_suite(layers ${layers_tests} core/numbers.cpp nn/sampler.cpp backend/cpu/kernels.cpp)
+                 nn/moe.cpp models/micro_deepseek.cpp nn/chunked_expert.cpp)
+hyperexpert_suite(layers ${layers_tests} core/numbers.cpp models/sampler.cpp backend/cpu/kernels.cpp)
 
 add_subdirectory(mistakes)
 

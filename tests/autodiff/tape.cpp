@@ -73,6 +73,20 @@ BOOST_AUTO_TEST_CASE(misuse_is_an_error) {
   check_error([&] { hx::sum(tape, y); }, {"cleared"});
 }
 
+BOOST_AUTO_TEST_CASE(a_growing_tape_takes_any_depth) {
+  const Weights w(Floats({1}, {2}));
+  hx::GrowingTape<B> tape;
+  for (const std::size_t depth : {1, 300, 7}) {
+    tape.clear();
+    hx::Variable<B, float> y = tape.watch(Floats({1}, {1}));
+    const auto x = y;
+    for (std::size_t i = 0; i < depth; ++i) y = hx::add(tape, y, hx::multiply(tape, w, x));
+    tape.backward(y);
+    BOOST_TEST(tape.size() == 2 * depth);
+    BOOST_TEST(x.grad().item() == static_cast<float>(2 * depth + 1));
+  }
+}
+
 struct Pair {
   std::vector<hx::Linear<B, float>> layers;
   Weights shared;

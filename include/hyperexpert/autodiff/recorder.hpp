@@ -131,6 +131,7 @@ class Recorder {
                   "tensors, parameters or containers");
     if (!output.needs_grad()) return;
     require_room(op, 1);
+    if (size_ == nodes_.size()) grow();
     const auto call = [](const void* captures, const void* gradient) {
       (*static_cast<const Rule*>(captures))(static_cast<const T*>(gradient));
     };
@@ -138,9 +139,10 @@ class Recorder {
   }
 
   HX_OUTLINE void require_room(const char* op, std::size_t nodes) const {
-    require(!recording_ || size_ + nodes <= nodes_.size(), op, ": the tape is too small: it holds ",
-            nodes_.size(), " nodes, ", size_, " are in use, and this needs ", nodes,
-            "; raise its capacity, or call tape.clear() between steps");
+    require(!recording_ || grows_ || size_ + nodes <= nodes_.size(), op,
+            ": the tape is too small: it holds ", nodes_.size(), " nodes, ", size_,
+            " are in use, and this needs ", nodes,
+            "; raise its capacity, use a GrowingTape, or call tape.clear() between steps");
   }
 
   /// Gives back, at its end, what was allocated during its life. Record nothing inside one.
@@ -164,8 +166,8 @@ class Recorder {
   };
 
  protected:
-  explicit Recorder(std::span<detail::Node> nodes)
-      : nodes_(nodes), recording_(true), training_(true) {}
+  explicit Recorder(std::span<detail::Node> nodes, bool grows = false)
+      : nodes_(nodes), grows_(grows), recording_(true), training_(true) {}
 
  private:
   struct Pin {
@@ -220,8 +222,15 @@ class Recorder {
     return slot;
   }
 
-  std::span<detail::Node> nodes_;
+  HX_COLD void grow() {
+    grown_nodes_.resize(2 * size_ + 64);
+    nodes_ = grown_nodes_;
+  }
+
+  std::span<detail::Node> nodes_;  // a Tape's array, or `grown_nodes_`
+  std::vector<detail::Node> grown_nodes_;
   std::size_t size_ = 0;
+  bool grows_ = false;
   bool recording_ = false;
   bool training_ = false;
   Values values_;

@@ -33,4 +33,13 @@ class Tape : private detail::NodeArray<Capacity>, public Recorder<B> {
   Tape() : Recorder<B>(this->nodes) {}
 };
 
+/// A tape for a depth that is known only at run time. It keeps the room that it has grown to, so a
+/// step no deeper than an earlier one allocates nothing. Only memory stops a loop that never
+/// clears.
+template <class B>
+class GrowingTape : public Recorder<B> {
+ public:
+  GrowingTape() : Recorder<B>({}, true) {}
+};
+
 }  // namespace hyperexpert

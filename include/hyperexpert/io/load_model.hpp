@@ -4,7 +4,7 @@
 #include <string>
 
 #include "hyperexpert/io/load_expert.hpp"
-#include "hyperexpert/nn/micro_deepseek.hpp"
+#include "hyperexpert/models/micro_deepseek.hpp"
 
 namespace hyperexpert {
 namespace detail {
