@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from tiny import CONFIGS, save_teacher, tiny_model
+from tiny import LAYOUTS, save_teacher, tiny_model
 
 torch.set_num_threads(1)
 
 
-@pytest.fixture(params=CONFIGS)
+@pytest.fixture(params=LAYOUTS)
 def model(request):
     return tiny_model(request.param)
 

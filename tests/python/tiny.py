@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 from hyper_expert import GemmaHyperExpert, save_expert
+from hyperexpert.block import Block
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, processors
 
@@ -26,6 +27,30 @@ COMMON = {
 }
 LLAMA = COMMON | {"num_key_value_heads": 1, "intermediate_size": 24}
 QWEN = LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+MIXTRAL = LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
+GRANITE = {
+    "residual_multiplier": 0.22,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 2.0,
+}
+DEEPSEEK = LLAMA | {
+    "num_key_value_heads": 2,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 8,
+    "kv_lora_rank": 8,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 4,
+    "v_head_dim": 8,
+}
 
 
 def gemma(per_layer_input=0, moe=True):
@@ -43,16 +68,44 @@ def gemma(per_layer_input=0, moe=True):
 
 
 CONFIGS = {
+    "deepseek-v2": lambda: hf.DeepseekV2Config(**DEEPSEEK, topk_method="group_limited_greedy"),
+    "deepseek-v2-greedy": lambda: hf.DeepseekV2Config(**DEEPSEEK, topk_method="greedy"),
+    "deepseek-v3": lambda: hf.DeepseekV3Config(**DEEPSEEK),
+    "gemma": lambda: hf.GemmaConfig(**LLAMA, head_dim=8),
+    "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=8),
+    "gemma3": lambda: hf.Gemma3TextConfig(**LLAMA, head_dim=8),
     "gemma4": gemma,
     "gemma4-dense": lambda: gemma(moe=False),
     "gemma4-per-layer-input": lambda: gemma(per_layer_input=4),
     "gemma4-multimodal": lambda: hf.Gemma4Config(text_config=gemma()),
     "gpt2": lambda: hf.GPT2Config(**COMMON),
+    "gpt-neox": lambda: hf.GPTNeoXConfig(**COMMON, intermediate_size=24),
+    "gpt-neox-serial": lambda: hf.GPTNeoXConfig(
+        **COMMON, intermediate_size=24, use_parallel_residual=False
+    ),
+    "gpt-oss": lambda: hf.GptOssConfig(**MIXTRAL, head_dim=8, rope_parameters=dict(PLAIN_ROPE)),
+    "granite": lambda: hf.GraniteConfig(**LLAMA, **GRANITE, mlp_bias=True),
+    "granitemoe": lambda: hf.GraniteMoeConfig(**MIXTRAL, **GRANITE),
     "llama": lambda: hf.LlamaConfig(**LLAMA),
-    "mixtral": lambda: hf.MixtralConfig(**LLAMA, num_local_experts=4, num_experts_per_tok=2),
+    "mistral": lambda: hf.MistralConfig(**LLAMA),
+    "mixtral": lambda: hf.MixtralConfig(**MIXTRAL),
+    "olmo2": lambda: hf.Olmo2Config(**LLAMA),
+    "olmoe": lambda: hf.OlmoeConfig(**LLAMA, num_experts=4, num_experts_per_tok=2),
+    "phi3": lambda: hf.Phi3Config(**LLAMA, original_max_position_embeddings=CONTEXT),
+    "qwen2": lambda: hf.Qwen2Config(**LLAMA),
     "qwen2-moe": lambda: hf.Qwen2MoeConfig(**QWEN, shared_expert_intermediate_size=12),
-    "qwen3-moe": lambda: hf.Qwen3MoeConfig(**QWEN, head_dim=8, mlp_only_layers=[1]),
+    "qwen3": lambda: hf.Qwen3Config(**LLAMA, head_dim=8),
+    "qwen3-moe": lambda: hf.Qwen3MoeConfig(
+        **QWEN, head_dim=8, mlp_only_layers=[1], norm_topk_prob=True
+    ),
+    "smollm3": lambda: hf.SmolLM3Config(**LLAMA),
+    "starcoder2": lambda: hf.Starcoder2Config(**LLAMA),
 }
+# One for each way that a layer holds its block, for tests that do not depend on the block's inside.
+LAYOUTS = [
+    *(name for name in CONFIGS if name.startswith("gemma4")),
+    *("gpt2", "gpt-oss", "granitemoe", "llama", "olmo2", "qwen3-moe"),
+]
 
 
 def tiny_model(name):
@@ -61,7 +114,7 @@ def tiny_model(name):
     for key, tensor in model.state_dict().items():
         if key.endswith("layer_scalar"):
             tensor.uniform_(0.2, 0.5)
-        elif tensor.dim() == 1:  # Or norms would all be alike.
+        elif tensor.dim() == 1 or key.endswith("bias"):  # Or norms would all be alike.
             tensor.add_(0.2 * torch.randn_like(tensor))
     return model
 
@@ -87,6 +140,8 @@ def encode(text):
 
 def block_norm(layer):
     """The module whose input is X."""
+    if isinstance(layer, hf.models.olmo2.modeling_olmo2.Olmo2DecoderLayer):
+        return layer.mlp
     names = ("pre_feedforward_layernorm", "ln_2", "post_attention_layernorm")
     return next(getattr(layer, name) for name in names if hasattr(layer, name))
 
@@ -100,14 +155,18 @@ class OwnBlock(torch.nn.Module):
 
     def forward(self, x):
         layer = self.layer
-        change = layer.mlp(block_norm(layer)(x))
+        mlp = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+        change = mlp(x if block_norm(layer) is mlp else block_norm(layer)(x))
+        if isinstance(change, tuple):
+            change = change[0]
         if getattr(layer, "enable_moe_block", False):
             rows = x.flatten(0, 1)
             _, weights, chosen = layer.router(rows)
             routed = layer.experts(layer.pre_feedforward_layernorm_2(rows), chosen, weights)
             routed = layer.post_feedforward_layernorm_2(routed.view_as(x))
             change = layer.post_feedforward_layernorm_1(change) + routed
-        return getattr(layer, "post_feedforward_layernorm", torch.nn.Identity())(change)
+        change = getattr(layer, "post_feedforward_layernorm", torch.nn.Identity())(change)
+        return change * getattr(layer, "residual_multiplier", 1)
 
 
 def write_expert(experts_dir, layer, d=WIDTH, normalize=False):
@@ -125,3 +184,16 @@ def read_cache(folder):
     shards = [load_file(path) for path in sorted(folder.iterdir())]
     x, y = (torch.cat([shard[name] for shard in shards]) for name in "xy")
     return x, y, [shard["offsets"].tolist() for shard in shards]
+
+
+def halved(block):
+    """With the first half of each MLP's neurons, and every other routed expert."""
+    tensors = {}
+    for name, tensor in block.state_dict().items():
+        words = name.split(".")
+        if words[0] == "experts" and int(words[1]) % 2:
+            continue
+        if words[-2] in ("gate", "up"):
+            tensor = tensor.chunk(2)[0]
+        tensors[name] = tensor.chunk(2, 1)[0] if name.endswith("down.weight") else tensor
+    return Block(block.form, tensors)

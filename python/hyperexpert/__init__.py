@@ -1,0 +1,1 @@
+"""Shrinks the feed-forward blocks of language models."""

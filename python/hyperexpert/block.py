@@ -1,0 +1,259 @@
+"""One module for the feed-forward block of any family, be it a teacher's or a student's.
+
+Model folders carry a copy of this file, so it imports only torch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+GENERATOR_EPS = 1e-5
+CLAMP_LIMIT, CLAMP_SHARPNESS = 7.0, 1.702
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+PRE_NORMS = ("norm", "router_norm", "routed_norm")
+POST_NORMS = ("base_post_norm", "routed_post_norm", "post_norm")
+LINEARS = ("base_gate", "enc", "g_u", "g_v")
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a block's tensors do not say."""
+
+    d: int
+    norm: str = "rms"  # Of the input: "rms", "layer" or "none". Every other norm is RMS.
+    eps: float = 1e-6
+    norm_offset: float = 0.0  # Each norm scales by norm_offset + weight.
+    activation: str = "silu"  # One of ACTIVATIONS, or "clamped_silu".
+    multiplier: float = 1.0
+    top_k: int = 0  # Routed experts for a token; 0 in a dense block.
+    scores: str = "softmax"  # Or "sigmoid".
+    renormalize: bool = False  # Whether the top_k weights are made to sum to 1.
+    routed_scale: float = 1.0
+    groups: int = 1  # The experts lie in equal groups, in order,
+    top_groups: int = 1  # and a token chooses within this many,
+    group_best: int = 1  # ranked by the sum of this many of their best scores.
+
+    def __post_init__(self) -> None:
+        choices = {
+            "norm": ("rms", "layer", "none"),
+            "activation": (*ACTIVATIONS, "clamped_silu"),
+            "scores": ("softmax", "sigmoid"),
+        }
+        for name, known in choices.items():
+            if (value := getattr(self, name)) not in known:
+                raise ValueError(f"a block's {name} is one of {', '.join(known)}, not '{value}'")
+
+
+def _wide(x: Tensor) -> Tensor:
+    """At least fp32: the squares of real activations overflow fp16."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _within(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    prefix = part + "."
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def _parameter(tensor: Tensor | None) -> nn.Parameter | None:
+    return None if tensor is None else nn.Parameter(tensor.detach(), tensor.requires_grad)
+
+
+class Projection(nn.Module):
+    """x W^T + b, in the dtype of W [out, in]."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(tensors["weight"].detach(), tensors["weight"].requires_grad)
+        self.bias = _parameter(tensors.get("bias"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+class Norm(nn.Module):
+    def __init__(self, form: Form, tensors: dict[str, Tensor], *, centred: bool) -> None:
+        super().__init__()
+        self.form, self.centred = form, centred
+        self.weight, self.bias = _parameter(tensors.get("weight")), _parameter(tensors.get("bias"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalize = functional.layer_norm if self.centred else functional.rms_norm
+        u: Tensor = normalize(_wide(x), (self.form.d,), eps=self.form.eps)
+        if self.weight is not None:
+            u = u * (self.form.norm_offset + _wide(self.weight))
+        return (u if self.bias is None else u + self.bias).to(x.dtype)
+
+
+class Mlp(nn.Module):
+    """down(act(gate u) * up u), or down(act(up u)) without a gate."""
+
+    def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.activation = form.activation
+        gated = "gate.weight" in tensors or form.activation == "clamped_silu"
+        self.gate = Projection(_within(tensors, "gate")) if gated else None
+        self.up = Projection(_within(tensors, "up"))
+        self.down = Projection(_within(tensors, "down"))
+
+    def hidden(self, u: Tensor) -> Tensor:
+        up: Tensor = self.up(u)
+        if self.gate is None:
+            return ACTIVATIONS[self.activation](up)
+        gate: Tensor = self.gate(u)
+        if self.activation != "clamped_silu":
+            return ACTIVATIONS[self.activation](gate) * up
+        gate, up = gate.clamp(max=CLAMP_LIMIT), up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT)
+        return gate * torch.sigmoid(CLAMP_SHARPNESS * gate) * (up + 1)
+
+    def forward(self, u: Tensor) -> Tensor:
+        out: Tensor = self.down(self.hidden(u))
+        return out
+
+
+class Router(nn.Module):
+    """For rows [n, d], the chosen experts' weights and numbers, each [n, top_k]."""
+
+    selection_bias: Tensor | None  # Sways the choice, but not the weights.
+
+    def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.form = form
+        self.weight = nn.Parameter(tensors["weight"].detach(), tensors["weight"].requires_grad)
+        self.bias = _parameter(tensors.get("bias"))
+        self.expert_scale = _parameter(tensors.get("expert_scale"))
+        self.register_buffer("selection_bias", tensors.get("selection_bias"))
+        if not 0 < form.top_k <= len(self.weight):
+            raise ValueError(f"top_k is {form.top_k}, but there are {len(self.weight)} experts")
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        form = self.form
+        logits = _wide(functional.linear(u.to(self.weight.dtype), self.weight, self.bias))
+        scores = logits.softmax(-1) if form.scores == "softmax" else logits.sigmoid()
+        ranks = scores if self.selection_bias is None else scores + self.selection_bias
+        if form.top_groups < form.groups:
+            grouped = ranks.unflatten(1, (form.groups, -1))
+            best = grouped.topk(form.group_best).values.sum(2).topk(form.top_groups).indices
+            closed = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
+            ranks = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+        chosen = ranks.topk(form.top_k).indices
+        weights = scores.gather(1, chosen)
+        if form.renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if self.expert_scale is not None:
+            weights = weights * self.expert_scale[chosen]
+        return weights * form.routed_scale, chosen
+
+
+class Block(nn.Module):
+    """Computes Y - X from x and u = norm(x):
+
+    multiplier * post_norm(base_post_norm(base(u)) + routed_post_norm(routed) + generated)
+
+    It adopts the tensors with no copy, and their names say which parts it has:
+
+    - norm, post_norm, base_post_norm, routed_post_norm: weight [d], and a bias for norm
+    - base.{gate,up,down}: weight [out, in] and bias; base_gate [1, d] scales it by a sigmoid
+    - router: weight [E, d], and bias, selection_bias and expert_scale [E]
+    - experts.N.{gate,up,down}, of any widths; an absent expert's share of a token is dropped
+    - router_norm, routed_norm: norms of x that the router and the experts read in place of u
+    - the generator: enc [c, d] with a bias, g_u [r * d, c] and g_v [d * r, c]
+    """
+
+    def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.form = form
+        parts = {name.partition(".")[0] for name in tensors} - {"norm"}
+        if form.norm != "none":
+            self.norm = Norm(form, _within(tensors, "norm"), centred=form.norm == "layer")
+        try:
+            self._adopt(parts, tensors)
+        except KeyError as error:
+            raise ValueError(f"a part of a block lacks its weight: {sorted(tensors)}") from error
+        if unused := tensors.keys() - self.state_dict().keys():
+            raise ValueError(f"a block of this form has no use for {', '.join(sorted(unused))}")
+
+    def _adopt(self, parts: set[str], tensors: dict[str, Tensor]) -> None:
+        form = self.form
+        if parts & {"enc", "g_u", "g_v"}:
+            parts = parts | {"enc", "g_u", "g_v"}
+        for name in filter(parts.__contains__, PRE_NORMS + POST_NORMS):
+            self.add_module(name, Norm(form, _within(tensors, name), centred=False))
+        for name in filter(parts.__contains__, LINEARS):
+            self.add_module(name, Projection(_within(tensors, name)))
+        self.base = Mlp(form, _within(tensors, "base")) if "base" in parts else None
+        routed = parts & {"router", "experts"}
+        self.router = Router(form, _within(tensors, "router")) if routed else None
+        experts = _within(tensors, "experts")
+        count = 0 if self.router is None else len(self.router.weight)
+        found = ((str(number), _within(experts, str(number))) for number in range(count))
+        self.experts = nn.ModuleDict({name: Mlp(form, own) for name, own in found if own})
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.form.d,):
+            raise ValueError(f"the block has d = {self.form.d}, but x has shape {list(x.shape)}")
+        rows = x.reshape(-1, self.form.d)
+        u = self.part("norm", rows)
+        terms = []
+        if self.base is not None:
+            base = self.base(u)
+            if hasattr(self, "base_gate"):
+                base = base * self.part("base_gate", u).sigmoid()
+            terms.append(self.part("base_post_norm", base))
+        if self.experts:
+            terms.append(self.part("routed_post_norm", self._routed(rows, u)))
+        if hasattr(self, "enc"):
+            terms.append(self._generated(u))
+        change = self.part("post_norm", sum(terms[1:], terms[0]) if terms else torch.zeros_like(u))
+        if self.form.multiplier != 1:
+            change = self.form.multiplier * change
+        return change.to(x.dtype).view(x.shape)
+
+    def part(self, name: str, x: Tensor) -> Tensor:
+        """The named norm or projection of x, or x itself if the block has no such part."""
+        out: Tensor = getattr(self, name)(x) if hasattr(self, name) else x
+        return out
+
+    def route(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For rows x and u = norm(x): the experts' input, and their weights and numbers."""
+        if self.router is None:
+            raise ValueError("a dense block routes nothing")
+        seen, read = (self.part(n, x) if hasattr(self, n) else u for n in PRE_NORMS[1:])
+        weights, chosen = self.router(seen)
+        return read, weights, chosen
+
+    def _routed(self, x: Tensor, u: Tensor) -> Tensor:
+        read, weights, chosen = self.route(x, u)
+        out = torch.zeros_like(u)
+        numbers, counts = chosen.unique(return_counts=True)
+        by_expert = chosen.flatten().argsort(stable=True).split(counts.tolist())
+        for name, slots in zip(map(str, numbers.tolist()), by_expert, strict=True):
+            if name in self.experts:
+                tokens = slots // self.form.top_k
+                share = self.experts[name](read[tokens]) * weights.flatten()[slots, None]
+                out.index_add_(0, tokens, share.to(out.dtype))
+        return out
+
+    def _generated(self, u: Tensor) -> Tensor:
+        """V gelu(U n) with U = g_u(z) and V = g_v(z), forming neither: G_U is [r, d, c]."""
+        d, gelu = self.form.d, ACTIVATIONS["gelu_tanh"]
+        g_u, g_v = self.get_parameter("g_u.weight"), self.get_parameter("g_v.weight")
+        n = functional.rms_norm(_wide(u), (d,), eps=GENERATOR_EPS).to(g_u.dtype)
+        z = gelu(self.part("enc", n))
+        h = gelu(torch.stack([(functional.linear(n, g.T) * z).sum(1) for g in g_u.split(d)], 1))
+        return functional.linear((h[:, :, None] * z[:, None]).flatten(1), g_v.reshape(d, -1))
+
+    def parameters_per_token(self) -> int:
+        """The most that one token reads: all but the routed experts, and the top_k largest."""
+        sizes = sorted(sum(p.numel() for p in mlp.parameters()) for mlp in self.experts.values())
+        unvisited = sizes[: max(len(sizes) - self.form.top_k, 0)]
+        return sum(parameter.numel() for parameter in self.parameters()) - sum(unvisited)

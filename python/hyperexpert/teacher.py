@@ -1,0 +1,93 @@
+"""Loads a Hugging Face model, and says which one it is."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from .families import decoder_layers, family_of
+
+OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice")
+SIGNS_PER_MATRIX = 1 << 16
+
+
+def load_config(name: str | Path) -> PreTrainedConfig:
+    """The text model's config. It refuses what we cannot shrink before any weight is fetched."""
+    if not str(name) or (str(name).startswith(("/", ".")) and not Path(name).is_dir()):
+        raise ValueError(f"there is no model folder {name or 'with an empty name'}")
+    whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config: PreTrainedConfig = whole.get_text_config()
+    kind = (whole.architectures or [whole.model_type])[0]
+    if (
+        type(whole) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        or whole.is_encoder_decoder
+        or kind.endswith(OTHER_TASKS)
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    ):
+        raise ValueError(f"{name} is not a causal language model: it is a {kind}")
+    family_of(config)
+    return config
+
+
+def usable_device(device: str | torch.device) -> torch.device:
+    target = torch.device(device)
+    if not torch.get_device_module(target).is_available():
+        raise ValueError(f"PyTorch cannot use the device '{device}' on this machine")
+    return target
+
+
+def load_model(
+    name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype | str = "auto"
+) -> PreTrainedModel:
+    """The model, by default in its checkpoint's dtype, ready for inference."""
+    target = usable_device(device)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, output_loading_info=True, trust_remote_code=False
+    )
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise ValueError(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
+    model.config.output_router_logits = False  # Their loss is for training, and needs every router.
+    module: torch.nn.Module = model
+    module.to(target).eval()
+    return model
+
+
+def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[int]:
+    """[BOS] if the tokenizer adds it or the family needs it, and otherwise nothing."""
+    bos = tokenizer.bos_token_id
+    if bos is None:
+        bos = getattr(config.get_text_config(), "bos_token_id", None)
+    needed = family_of(config).needs_bos
+    if needed and bos is None:
+        raise ValueError("the model needs a BOS token, but neither tokenizer nor config has one")
+    return [bos] if needed or tokenizer.encode("a")[:1] == [bos] else []
+
+
+def fingerprint(model: PreTrainedModel) -> str:
+    """Names the decoder layers' weights, whatever the model's path, name or dtype."""
+    return fingerprint_of(decoder_layers(model).parameters())
+
+
+def fingerprint_of(tensors: Iterable[Tensor]) -> str:
+    """A hash of the matrices' shapes and of a sample of their signs, which no rounding changes.
+
+    It holds one tensor at a time, and their order does not matter.
+    """
+    digests = []
+    for tensor in (tensor.detach() for tensor in tensors if tensor.dim() > 1):
+        sample = tensor.flatten()[:: tensor.numel() // SIGNS_PER_MATRIX | 1]
+        signs = sample.float().signbit().cpu().numpy().tobytes()
+        digests.append(hashlib.sha256(str(list(tensor.shape)).encode() + signs).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
