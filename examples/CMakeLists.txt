@@ -14,3 +14,6 @@ endforeach()
 # Lessons that need nothing but the library.
 hyperexpert_program(own_loop own_loop.cpp)
 hyperexpert_program(own_layer own_layer.cpp)
+hyperexpert_program(own_student own_student.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(own_student PRIVATE nlohmann_json::nlohmann_json Threads::Threads)

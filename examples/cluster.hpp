@@ -41,7 +41,7 @@ class Cluster {
     } catch (const CLI::ParseError& error) {  // the same on every rank
       status = world.rank() == 0 ? app.exit(error) : error.get_exit_code();
     } catch (const std::exception& error) {
-      failure = error.what();
+      failure = with_flags(app, error.what());
     }
     return leave(failure) ? status : 1;
   }

@@ -82,7 +82,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
             },
         .on_note =
             [&](const std::string& text) {
-              progress ? progress->say(text) : void(std::cout << text << '\n');
+              const std::string note = example::with_flags(app, text);
+              progress ? progress->say(note) : void(std::cout << note << '\n');
             },
         .should_stop = [] { return example::stop_requested.load(); }};
 

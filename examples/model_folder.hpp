@@ -3,7 +3,7 @@
 // The folders that train_lm and distill write, as the other examples read them.
 
 #include <filesystem>
-#include <hyperexpert/distill/layer_folders.hpp>
+#include <hyperexpert/data/layer_folders.hpp>
 #include <hyperexpert/io.hpp>
 #include <map>
 #include <string>

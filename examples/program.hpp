@@ -8,6 +8,8 @@
 #include <hyperexpert/expert.hpp>
 #include <iostream>
 #include <string>
+#include <utility>
+#include <vector>
 
 #ifdef __CUDACC__
 #include <hyperexpert/cuda.hpp>
@@ -24,6 +26,22 @@ inline const CLI::Validator positive(
     },
     "> 0");
 
+/// The library's messages name options, as in `buffer_mib`. This names the app's flags instead.
+inline std::string with_flags(const CLI::App& app, std::string text) {
+  std::vector<std::pair<std::string, std::string>> spellings{
+      {"T = bfloat16", "--dtype bf16"}, {"the option uint16_is_bfloat16", "--uint16-is-bf16"}};
+  for (const CLI::Option* option : app.get_options()) {
+    std::string name = option->get_single_name();
+    std::replace(name.begin(), name.end(), '-', '_');
+    spellings.emplace_back(std::string(1, '`').append(name).append(1, '`'), option->get_name());
+  }
+  for (const auto& [name, flag] : spellings) {
+    for (auto at = text.find(name); at != std::string::npos; at = text.find(name, at))
+      text.replace(at, name.size(), flag);
+  }
+  return text;
+}
+
 /// Parses the flags and runs the body. Returns the exit status.
 template <class Body>
 int run(CLI::App& app, int argc, char** argv, const Body& body) {
@@ -34,7 +52,7 @@ int run(CLI::App& app, int argc, char** argv, const Body& body) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
   } catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
+    std::cerr << "error: " << with_flags(app, error.what()) << '\n';
     return 1;
   }
 }

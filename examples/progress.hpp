@@ -6,7 +6,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstdlib>
-#include <hyperexpert/distill/markup.hpp>
+#include <hyperexpert/report/markup.hpp>
 #include <iostream>
 #include <string>
 #include <utility>

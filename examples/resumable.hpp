@@ -4,7 +4,7 @@
 
 #include <atomic>
 #include <csignal>
-#include <hyperexpert/distill/run_folder.hpp>
+#include <hyperexpert/train/run_folder.hpp>
 
 #include "program.hpp"
 

@@ -1,6 +1,6 @@
 // Trains a MicroDeepSeek on the bytes of a text file.
 
-#include <hyperexpert/distill/step_guard.hpp>
+#include <hyperexpert/train/step_guard.hpp>
 #include <iostream>
 #include <string>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <hyperexpert/distill/metrics_log.hpp>
-#include <hyperexpert/distill/report.hpp>
+#include <hyperexpert/report/metrics_log.hpp>
+#include <hyperexpert/report/report.hpp>
 #include <string>
 #include <vector>
 

@@ -16,8 +16,8 @@ find_package(Threads REQUIRED)
 target_link_libraries(test_io PRIVATE Threads::Threads)
 add_subdirectory(mpi)
 
-hyperexpert_suite(distill distill/cache.cpp distill/stream.cpp distill/fitting.cpp distill/report.cpp
-                  optim/muon.cpp)
+hyperexpert_suite(distill data/cache.cpp data/stream.cpp report/report.cpp distill/fitting.cpp
+                  distill/fit.cpp optim/muon.cpp)
 target_link_libraries(test_distill PRIVATE Threads::Threads)
 
 # These run on any back end: they name it support::Backend.
@@ -28,9 +28,9 @@ hyperexpert_suite(layers ${layers_tests} core/numbers.cpp models/sampler.cpp bac
 
 add_subdirectory(mistakes)
 
-option(HYPEREXPERT_THREAD_SANITIZER "Test concurrent inference under ThreadSanitizer" ON)
+option(HYPEREXPERT_THREAD_SANITIZER "Test inference and the batch stream under ThreadSanitizer" ON)
 if(HYPEREXPERT_THREAD_SANITIZER)
-  hyperexpert_suite(threads threads/inference.cpp)
+  hyperexpert_suite(threads threads/inference.cpp threads/stream.cpp)
   target_compile_options(test_threads PRIVATE -O0 -fsanitize=thread)
   target_link_libraries(test_threads PRIVATE -fsanitize=thread Threads::Threads)
 endif()

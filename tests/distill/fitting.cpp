@@ -1,4 +1,4 @@
-#include "distill/caches.hpp"
+#include "data/caches.hpp"
 
 BOOST_FIXTURE_TEST_SUITE(fitting, caches::Folder)
 
@@ -31,17 +31,21 @@ BOOST_AUTO_TEST_CASE(scales_fold_into_the_weights) {
   const Matrix x =
       table(50, 6, [&](Index, Index i) { return rng.normal() * static_cast<double>(i * i * i); });
   const hx::Cache source = cache(x, hx::randn<B, float>({50, 6}, rng, 30));
-  const hx::detail::Scaling scaling(source);
+  const hx::Scaling scaling(source);
   BOOST_TEST(scaling.input[0] == scaling.input[3], "a dead channel gets the typical scale");
   for (const bool normalize : {false, true}) {
-    files::Expert expert({.d = 6, .c = 5, .r = 3, .b = 4, .normalize = normalize}, rng);
+    const hx::ScaledExpert<B, float> expert(
+        {.d = 6, .c = 5, .r = 3, .b = 4, .normalize = normalize}, rng);
     hx::for_each_parameter(expert, [&](std::string_view, auto& parameter) {
       parameter.value().assign(hx::randn<B, float>(parameter.shape(), rng, 0.5));
     });
-    std::vector<float> expected =
-        hx::detail::predict_change(expert, scaling, {50, 6, x.to_vector()});
-    for (std::size_t i = 0; i < expected.size(); ++i) expected[i] += x.span()[i];
-    hx::detail::fold(scaling, expert);
+    const Matrix u = x.clone();
+    scaling.fold_input(u);
+    hx::GrowingTape<B> tape;
+    std::vector<float> expected = expert.change(tape, {.x = u}).to_vector();
+    for (std::size_t i = 0; i < expected.size(); ++i)
+      expected[i] = x.span()[i] + scaling.output * expected[i];
+    expert.fold(scaling);
     BOOST_TEST(support::relative_error(expert(x), expected) < 5e-6);
   }
 }
@@ -49,14 +53,15 @@ BOOST_AUTO_TEST_CASE(scales_fold_into_the_weights) {
 BOOST_AUTO_TEST_CASE(the_weighted_loss_and_its_gradient) {
   hx::Tape<B, 1> tape;
   const auto prediction = tape.watch(Matrix({2, 2}, {1, 2, 3, 4}));
-  const auto loss = hx::detail::weighted_error(tape, prediction, Matrix({2, 2}, {0, 0, 4, 4}),
-                                               Matrix({2}, {1, 3}), 0.5);
+  const auto loss = hx::WeightedError()(
+      tape, prediction,
+      hx::Batch<B, float>{.y = Matrix({2, 2}, {0, 0, 4, 4}), .weight = Matrix({2}, {1, 3})});
   tape.backward(loss);
   BOOST_TEST(loss.item() == 4);
   BOOST_TEST(prediction.grad().to_vector() == (std::vector<float>{1, 2, -3, 0}));
 }
 
-// Wider than two blocks of the solver, with a dead channel, a repeated one, and large means.
+// With a dead channel, a repeated one, and large means.
 BOOST_AUTO_TEST_CASE(the_linear_map_finds_an_affine_block_and_saves_as_an_expert) {
   constexpr Index d = 150;
   double last = 0;
@@ -67,8 +72,7 @@ BOOST_AUTO_TEST_CASE(the_linear_map_finds_an_affine_block_and_saves_as_an_expert
     return 2 * x.data()[row * d + (7 * i + 3) % d] - static_cast<float>(i % 5);
   });
   const hx::Cache source = cache(x, y);
-  const auto map =
-      hx::detail::LinearMap::fit<B>(source, hx::detail::Scaling(source), all_rows(800));
+  const hx::detail::LinearMap<B> map(source, hx::Scaling(source), all_rows(800));
   const auto change = [&](const hx::Tokens& tokens) { return map.change(tokens); };
   BOOST_TEST(hx::measure_errors(source, all_rows(900), change).pooled < 1e-9);
   BOOST_TEST(support::relative_error(map.as_expert()(x), y) < 1e-5);
@@ -84,7 +88,7 @@ BOOST_AUTO_TEST_CASE(a_budget_goes_where_it_gains_most_and_is_never_passed) {
       boost::test_tools::tolerance(0.01));  // with error = a / size, sizes go as √a
   for (Index parameters = 194; parameters < 20'000; parameters += 97) {
     const Index count =
-        hx::detail::Student{"", hx::detail::sizes_within(16, parameters, options)}.parameters();
+        hx::detail::Candidate{"", hx::detail::sizes_within(16, parameters, options)}.parameters();
     BOOST_TEST((parameters - 33 < count && count <= parameters));
   }
   support::check_error([] { hx::detail::BudgetRange(16, 3, {.budget = 581}); }, {"581", "582"});

@@ -6,21 +6,8 @@ import pytest
 from tiny import ROOT
 
 HEADERS = ROOT / "include/hyperexpert"
-ORDER = [
-    "core",
-    "backend",
-    "autodiff",
-    "ops",
-    "nn",
-    "models",
-    "optim",
-    "io",
-    "mpi",
-    "data",
-    "report",
-    "train",
-    "distill",
-]
+ORDER = ["core", "backend", "autodiff", "ops", "nn", "models", "optim", "io", "mpi"]
+ORDER += ["data", "report", "train", "distill"]
 FOLDERS = [folder for folder in ORDER if (HEADERS / folder).is_dir()]
 
 

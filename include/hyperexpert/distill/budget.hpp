@@ -9,8 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "hyperexpert/distill/layers.hpp"
-#include "hyperexpert/distill/trainer.hpp"
+#include "hyperexpert/distill/layer_run.hpp"
 
 namespace hyperexpert::detail {
 
@@ -21,9 +20,9 @@ struct BudgetRange {
 
   BudgetRange(Index d, Index layers, const DistillOptions& options) {
     const Index smallest =
-        Student{"", sizes_within(d, 0, options)}.parameters() + untrained_values(d, options);
+        Candidate{"", sizes_within(d, 0, options)}.parameters() + untrained_values(d, options);
     const Index even = *options.budget / layers;
-    require(even >= smallest, "--budget ", *options.budget,
+    require(even >= smallest, "`budget` ", *options.budget,
             " is too small: the smallest expert of width ", d, " has ", smallest,
             " parameters, so ", layers, layers == 1 ? " layer needs " : " layers need ",
             smallest * layers);
@@ -68,19 +67,12 @@ bool run_trial(const LayerJob& layer, const BudgetRange& range, DistillOptions o
                const DistillCallbacks& callbacks, double* errors) {
   const Index d = layer.cache.width();
   options.steps = std::clamp<Index>(options.steps / 10, std::min<Index>(options.steps, 50), 1000);
-  Trainer<B, T> trainer(layer.cache,
-                        {{"small", sizes_within(d, range.least, options)},
-                         {"large", sizes_within(d, range.most, options)}},
-                        options, {});
-  trainer.seek(0);
-  callbacks.on_start(layer.label() + " trial", 0, options.steps);
-  for (Index step = 1; step <= options.steps; ++step) {
-    const StepReport report = trainer.step(callbacks.should_stop());
-    callbacks.on_step(step, report.loss);
-    if (report.stop) return false;
-  }
-  const std::vector<Index> rows = Split(layer.cache.rows()).held_out_rows(2048);
-  for (std::size_t i = 0; i < 2; ++i) errors[i] = trainer.errors(i, rows).per_token;
+  LayerStudents<B, T> trial(layer.cache,
+                            {{"small", sizes_within(d, range.least, options)},
+                             {"large", sizes_within(d, range.most, options)}},
+                            options);
+  if (!trial.fitting.run({.label = layer.label() + " trial", .callbacks = callbacks})) return false;
+  for (const Errors& found : trial.fitting.errors(2048)) *errors++ = found.per_token;
   return true;
 }
 

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "hyperexpert/distill/budget.hpp"
-#include "hyperexpert/distill/layer_run.hpp"
 
 namespace hyperexpert {
 namespace detail {
@@ -64,7 +63,7 @@ void require_room(const Job& job, const std::filesystem::path& out, const Distil
                   const Communicator& world) {
   std::vector<Sizes> grid = size_grid(job.width, options);
   const auto bytes = [&](std::size_t each) {
-    return total_parameters(students_of(grid, false)) *
+    return total_parameters(candidates_of(grid, false)) *
            static_cast<double>(options.baseline ? 2 * each : each);
   };
   const std::size_t master = std::same_as<T, Wide<T>> ? 0 : sizeof(Wide<T>);
@@ -100,7 +99,7 @@ std::optional<std::vector<Index>> plan_budget(const Job& job, const std::filesys
   if (job.names.size() == 1) return std::vector{*options.budget};
   const std::filesystem::path file = out / "budget.json";
   for (const Record& saved : options.run.resume ? read_metrics(file) : std::vector<Record>{}) {
-    require_same_settings(file.string(), saved.at("settings"), job.settings);
+    require_same_options(file.string(), saved.at("settings"), job.settings);
     return saved.at("parameters").get<std::vector<Index>>();
   }
   const BudgetRange range(job.width, std::ssize(job.names), options);
@@ -153,11 +152,11 @@ bool distill(const std::filesystem::path& cache, const std::filesystem::path& ou
   for (const detail::LayerJob& layer : job.own) {
     if (layer.folder.finished()) callbacks.on_note(layer.label() + ": finished earlier");
     if (layer.folder.finished() || stopped) continue;
-    const std::vector<detail::Student> students = detail::students_of(
+    const std::vector<detail::Candidate> candidates = detail::candidates_of(
         shares ? std::vector{detail::sizes_within(job.width, shares->at(layer.index), options)}
                : detail::size_grid(job.width, options),
         options.baseline);
-    stopped = !detail::LayerRun<B, T>(layer, students, out, options, callbacks, job.group).run();
+    stopped = !detail::distill_layer<B, T>(layer, candidates, out, options, callbacks, job.group);
   }
   if (world.any(stopped)) return false;
   if (world.rank() == 0 && !job.names.front().empty()) {

@@ -5,57 +5,16 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
-#include <map>
 #include <numeric>
 #include <string>
 #include <system_error>
 #include <vector>
 
-#include "hyperexpert/distill/cache.hpp"
-#include "hyperexpert/distill/split.hpp"
 #include "hyperexpert/distill/students.hpp"
 
 namespace hyperexpert::detail {
 
-/// The layers to train. A folder that is itself a cache has one, whose name is empty.
-inline std::vector<std::string> layer_names(const std::filesystem::path& cache,
-                                            const std::vector<Index>& wanted) {
-  const std::map<Index, std::string> found = layer_folders(cache);
-  std::vector<Index> numbers;
-  std::vector<std::string> names;
-  for (const auto& [number, name] : found) {
-    numbers.push_back(number);
-    if (wanted.empty() || std::count(wanted.begin(), wanted.end(), number) > 0)
-      names.push_back(name);
-  }
-  for (const Index number : wanted) {
-    require(found.contains(number), "--layers: ", cache.string(), " has no layer_", number,
-            found.empty() ? ", and no other layer_N folder" : "; its layers are " + spell(numbers));
-  }
-  return found.empty() ? std::vector<std::string>{""} : names;
-}
-
-/// folder/name, or the folder itself for the layer with no name.
-inline std::filesystem::path layer_path(const std::filesystem::path& folder,
-                                        const std::string& name) {
-  return name.empty() ? folder : folder / name;
-}
-
-/// Tells caches apart by their sizes and a sample of their values, wherever they lie.
-inline std::string fingerprint(const Cache& cache) {
-  require(cache.rows() >= Split::least_rows, cache.folder().string(), " has ", cache.rows(),
-          " tokens, but holding out a tenth needs at least ", Split::least_rows);
-  CacheReader reader(cache);
-  const Tokens& sample = reader.read(Split(cache.rows()).training_rows(256));
-  std::uint64_t hash = 0;
-  for (std::size_t i = 0; i < sample.x.size(); ++i) {
-    hash = random_bits(hash + bit_cast<std::uint32_t>(sample.x[i]),
-                       bit_cast<std::uint32_t>(sample.y[i]));
-  }
-  return concat(cache.rows(), " rows of width ", cache.width(), ", sample ", &std::hex, hash);
-}
-
-/// The same for where its sequences start.
+/// Tells caches apart by where their sequences start.
 inline std::string offsets_fingerprint(const Cache& cache) {
   const std::vector<Index> starts = cache.sequence_starts();
   std::uint64_t hash = 0;

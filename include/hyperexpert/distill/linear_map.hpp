@@ -3,35 +3,38 @@
 // The yardstick for an expert: y − x ≈ (x ⊙ input − center) W + bias, by least squares.
 
 #include <algorithm>
-#include <cmath>
 #include <span>
 #include <vector>
 
-#include "hyperexpert/distill/cholesky.hpp"
-#include "hyperexpert/distill/scaling.hpp"
+#include "hyperexpert/data/scaling.hpp"
+#include "hyperexpert/nn/gemma_hyper_expert.hpp"
 
 namespace hyperexpert::detail {
 
+template <class B>
 class LinearMap {
  public:
   /// Fits the rows, with the sums on back end B.
-  template <class B>
-  static LinearMap fit(const Cache& cache, const Scaling& scaling, std::span<const Index> rows) {
-    LinearMap map(cache, scaling, rows);
-    const Index n = map.d_ + 1;
-    const Index width = n + map.d_;
-    Tensor<B, float> sums({n, width});
-    CacheReader(cache).for_each_piece(rows, 1024, [&](const Tokens& tokens, std::size_t /*first*/) {
-      const Tensor<B, float> table({tokens.rows, width}, map.features_and_changes(tokens));
-      multiply_matrices<B>(Product<float>{n, width, tokens.rows, transposed(table.data(), width),
-                                          matrix(table.data(), width), sums.mutable_data(), width,
-                                          sums.data()});
+  LinearMap(const Cache& cache, const Scaling& scaling, std::span<const Index> rows)
+      : d_(cache.width()), input_(scaling.input), center_(input_.size()) {
+    // Any center gives the same map, and one near the mean keeps the sums well conditioned.
+    CacheReader reader(cache);
+    const Tokens& sample = reader.read(rows.first(std::min<std::size_t>(rows.size(), 256)));
+    for (std::size_t at = 0, d = input_.size(); at < sample.x.size(); ++at)
+      center_[at % d] += sample.x[at] * input_[at % d] / static_cast<float>(sample.rows);
+
+    const Index width = 2 * d_ + 1;
+    Tensor<B, float> sums({d_ + 1, width});
+    reader.for_each_piece(rows, 1024, [&](const Tokens& tokens, std::size_t /*first*/) {
+      const Tensor<B, float> table({tokens.rows, width}, features_and_changes(tokens));
+      multiply_matrices<B>(
+          Product<float>{d_ + 1, width, tokens.rows, transposed(table.data(), width),
+                         matrix(table.data(), width), sums.mutable_data(), width, sums.data()});
     });
     // The least ridge that float arithmetic can solve with: channels may repeat, or be dead.
-    for (double ridge = 1e-6; !map.solve(sums.to_vector(), ridge); ridge *= 10) {
-      require(ridge < 1, cache.folder().string(), ": the values are too large to fit a linear map");
+    for (float ridge = 1e-6F; !solve(copy_to<EigenCpu>(sums), ridge); ridge *= 10) {
+      require(ridge < 1, cache.name(), ": the values are too large to fit a linear map");
     }
-    return map;
   }
 
   std::vector<float> change(const Tokens& tokens) const {
@@ -64,18 +67,6 @@ class LinearMap {
   }
 
  private:
-  /// Any center gives the same map, and one near the mean keeps the sums well conditioned.
-  LinearMap(const Cache& cache, const Scaling& scaling, std::span<const Index> rows)
-      : d_(cache.width()), input_(scaling.input), center_(input_.size()) {
-    CacheReader reader(cache);
-    const Tokens& sample = reader.read(rows.first(std::min<std::size_t>(rows.size(), 256)));
-    std::vector<double> sums(center_.size());
-    for (std::size_t at = 0; at < sample.x.size(); ++at) sums[at % sums.size()] += sample.x[at];
-    for (std::size_t i = 0; i < sums.size(); ++i) {
-      center_[i] = static_cast<float>(sums[i] / static_cast<double>(sample.rows)) * input_[i];
-    }
-  }
-
   /// A row [x ⊙ input − center, 1, y − x] for each token.
   std::vector<float> features_and_changes(const Tokens& tokens) const {
     const std::size_t d = center_.size();
@@ -92,24 +83,17 @@ class LinearMap {
   }
 
   /// Scales the features to unit size, so that the ridge means the same for each.
-  bool solve(std::vector<float> sums, double ridge) {
-    const std::size_t d = center_.size();
-    const std::size_t width = 2 * d + 1;
-    const float count = sums[d * width + d];
-    std::vector<float> unit(width, 1);
-    for (std::size_t i = 0; i <= d; ++i)
-      unit[i] = 1 / std::sqrt(sums[i * width + i] + 1e-6F * count);
-    for (std::size_t i = 0; i <= d; ++i) {
-      for (std::size_t j = 0; j < width; ++j) sums[i * width + j] *= unit[i] * unit[j];
-      sums[i * width + i] += static_cast<float>(ridge);
-    }
-    if (!solve_by_cholesky(sums.data(), d_ + 1, 2 * d_ + 1, ridge / 2)) return false;
-    weights_.resize((d + 1) * d);
-    for (std::size_t i = 0; i <= d; ++i) {
-      for (std::size_t j = 0; j < d; ++j)
-        weights_[i * d + j] = unit[i] * sums[i * width + d + 1 + j];
-    }
-    return true;
+  bool solve(const Tensor<EigenCpu, float>& table, float ridge) {
+    const auto sums = as_eigen(table);
+    const Eigen::VectorXf unit = (sums.diagonal().array() + 1e-6F * sums(d_, d_)).rsqrt();
+    Eigen::MatrixXf gram = unit.asDiagonal() * sums.leftCols(d_ + 1) * unit.asDiagonal();
+    gram.diagonal().array() += ridge;
+    const Eigen::LLT<Eigen::MatrixXf> factor(gram);
+    const float pivot = factor.matrixLLT().diagonal().minCoeff();
+    if (factor.info() != Eigen::Success || !(2 * pivot * pivot >= ridge)) return false;
+    const Eigen::MatrixXf solved = factor.solve(unit.asDiagonal() * sums.rightCols(d_));
+    weights_ = from_eigen(unit.asDiagonal() * solved).to_vector();
+    return std::all_of(weights_.begin(), weights_.end(), is_finite);
   }
 
   Index d_;

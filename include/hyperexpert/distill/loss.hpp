@@ -1,8 +1,10 @@
 #pragma once
 
+#include "hyperexpert/data/stream.hpp"
 #include "hyperexpert/ops/squared_error.hpp"
 
-namespace hyperexpert::detail {
+namespace hyperexpert {
+namespace detail {
 
 template <class T>
 struct WeightedRowError {
@@ -34,28 +36,36 @@ struct WeightedErrorBackward {
   }
 };
 
-/// scale · Σ weight[row] · ‖prediction[row] − target[row]‖². It is a plain sum over the rows, so
-/// the gradients of a batch's shares add up to the batch's.
-template <class B, class T>
-auto weighted_error(Recorder<B>& tape, const Variable<B, T>& prediction, const Tensor<B, T>& target,
-                    const Tensor<B, float>& weight, double scale) {
-  using A = Wide<T>;
-  const Index rows = weight.size();
-  const Index width = target.shape().width();
-  const T* wanted = tape.use(target).data();
-  const float* weights = tape.use(weight).data();
+}  // namespace detail
 
-  const auto loss = output<A>(tape, {}, prediction);
-  auto* sums = workspace<double>(tape, rows);
-  for_each_row<B>(rows, width,
-                  WeightedRowError<T>{{prediction.data(), wanted}, weights, width, sums});
-  for_each_row<B>(1, rows, ScaledTotal<A>{{sums, rows}, scale, loss.mutable_data()});
-  tape.record("weighted_error", loss, [=](const A* d_loss) {
-    for_each_cell<B>(rows, width,
-                     WeightedErrorBackward<T>{prediction.grad_sink(), prediction.data(), wanted,
-                                              weights, width, d_loss, static_cast<A>(2 * scale)});
-  });
-  return loss;
-}
+/// fit's default loss: the mean over rows of batch.weight · ‖prediction − batch.y‖².
+struct WeightedError {
+  template <class B, class T>
+  Variable<B, Wide<T>> operator()(Recorder<B>& tape, const Variable<B, T>& prediction,
+                                  const Batch<B, T>& batch) const {
+    using A = Wide<T>;
+    const Index rows = batch.weight.size();
+    const Index width = batch.y.shape().width();
+    require(prediction.shape() == batch.y.shape() && rows == batch.y.shape().rows(),
+            "WeightedError: the prediction has shape ", prediction.shape(), ", y ", batch.y.shape(),
+            " and the weights ", batch.weight.shape());
+    const double share = 1 / static_cast<double>(rows);
+    const T* wanted = tape.use(batch.y).data();
+    const float* weights = tape.use(batch.weight).data();
 
-}  // namespace hyperexpert::detail
+    const auto loss = output<A>(tape, {}, prediction);
+    auto* sums = workspace<double>(tape, rows);
+    for_each_row<B>(rows, width,
+                    detail::WeightedRowError<T>{{prediction.data(), wanted}, weights, width, sums});
+    for_each_row<B>(1, rows, detail::ScaledTotal<A>{{sums, rows}, share, loss.mutable_data()});
+    tape.record("weighted_error", loss, [=](const A* d_loss) {
+      for_each_cell<B>(
+          rows, width,
+          detail::WeightedErrorBackward<T>{prediction.grad_sink(), prediction.data(), wanted,
+                                           weights, width, d_loss, static_cast<A>(2 * share)});
+    });
+    return loss;
+  }
+};
+
+}  // namespace hyperexpert

@@ -2,13 +2,11 @@
 
 #include <cmath>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "hyperexpert/distill/run_folder.hpp"
-#include "hyperexpert/io/npy.hpp"
+#include "hyperexpert/distill/fitting.hpp"
 
 namespace hyperexpert {
 
@@ -37,50 +35,26 @@ struct DistillOptions {
   bool base_only = false;  // train no generator: c = r = 1, and g_v stays zero
 };
 
-struct DistillCallbacks {
-  /// Training begins, or resumes, with `step` of `steps` done.
-  std::function<void(const std::string& label, Index step, Index steps)> on_start = [](auto&&...) {
-  };
-  /// `step` steps are done. The loss is about 1 for the identity.
-  std::function<void(Index step, double loss)> on_step = [](auto&&...) {};
-  /// A sentence for the user.
-  std::function<void(const std::string& text)> on_note = [](auto&&...) {};
-  /// Asked at every step. True saves a checkpoint and ends the run.
-  std::function<bool()> should_stop = [] { return false; };
-};
+using DistillCallbacks = TrainCallbacks;  // the loss is about 1 for the identity
 
 namespace detail {
 
 inline void check_options(const DistillOptions& options, DType dtype) {
-  for (const Index c : options.c) require_positive("distill", "--c", c);
-  for (const Index r : options.r) require_positive("distill", "--r", r);
-  for (const Index b : options.b) require_positive("distill", "--b", b);
-  for (const auto& [name, count] : {std::pair{"--steps", options.steps},
-                                    {"--batch", options.batch},
-                                    {"--chunk", options.chunk},
-                                    {"--buffer-mib", options.buffer_mib}}) {
-    require(0 < count && count <= INT32_MAX, "distill: ", name, " must be from 1 to ", INT32_MAX,
-            ", but is ", count);
-  }
-  require(options.chunk <= options.batch, "distill: --batch ", options.batch,
-          " cannot hold a whole --chunk of ", options.chunk);
+  for (const Index c : options.c) require_positive("distill", "`c`", c);
+  for (const Index r : options.r) require_positive("distill", "`r`", r);
+  for (const Index b : options.b) require_positive("distill", "`b`", b);
+  check_training(
+      "distill", options.steps, options.lr.value_or(1),
+      {.batch = options.batch, .buffer_mib = options.buffer_mib, .chunk = options.chunk});
   require(!options.base_only ||
               (options.c.empty() && options.r.empty() && options.chunk == 1 && !options.budget),
-          "distill: --base-only trains no generator, so it takes no --c, --r, --chunk or --budget");
-  const double lr = options.lr.value_or(1);
-  require(lr > 0 && std::isfinite(lr), "distill: --lr must be finite and above 0, but is ", lr);
-  require(!options.lean || dtype == DType::bf16, "distill: --lean needs --dtype bf16");
+          "distill: `base_only` trains no generator, so it takes no `c`, `r`, `chunk` or `budget`");
+  require(!options.lean || dtype == DType::bf16, "distill: `lean` needs T = bfloat16");
   require(!options.budget || (options.c.size() + options.b.size() <= 1 && options.r.size() <= 1),
-          "distill: --budget chooses the sizes, so it takes at most one --r, and one --c or --b");
+          "distill: `budget` chooses the sizes, so it takes at most one `r`, and one `c` or `b`");
 }
 
-inline std::string spell(const std::vector<Index>& numbers) {
-  std::string text;
-  for (const Index number : numbers) text += (text.empty() ? "" : " ") + std::to_string(number);
-  return text.empty() ? "default" : text;
-}
-
-/// All options that the weights depend on, by their flags.
+/// All options that the weights depend on, under the keys that files keep them by.
 inline Metadata settings_of(const DistillOptions& options, DType dtype) {
   const auto flag = [](bool on) { return on ? "on" : "off"; };
   return {{"--c", spell(options.c)},

@@ -15,11 +15,10 @@ namespace hyperexpert::detail {
 
 using Sizes = GemmaHyperExpertOptions;
 
-struct Student {
+struct Candidate {
   std::string name;
   Sizes sizes;
-  /// Only the base trains. With c = r = 1 and g_v at zero, the dense MLP is still an expert file.
-  bool dense = false;
+  bool dense = false;  // the baseline of the expert before it
 
   Index parameters() const { return expert_params(sizes.d, sizes.c, sizes.r, sizes.b); }
 };
@@ -72,8 +71,8 @@ inline std::vector<Sizes> size_grid(Index d, const DistillOptions& options) {
 }
 
 /// An expert of each size and, for a baseline, right after it a dense MLP that is no larger.
-inline std::vector<Student> students_of(const std::vector<Sizes>& grid, bool baseline) {
-  std::vector<Student> students;
+inline std::vector<Candidate> candidates_of(const std::vector<Sizes>& grid, bool baseline) {
+  std::vector<Candidate> students;
   for (const Sizes& sizes : grid) {
     const std::string suffix =
         grid.size() > 1 ? concat("_c", sizes.c, "_r", sizes.r, "_b", sizes.b) : "";
@@ -86,9 +85,9 @@ inline std::vector<Student> students_of(const std::vector<Sizes>& grid, bool bas
   return students;
 }
 
-inline double total_parameters(const std::vector<Student>& students) {
+inline double total_parameters(const std::vector<Candidate>& students) {
   double total = 0;
-  for (const Student& student : students) total += approximate_params(student.sizes);
+  for (const Candidate& student : students) total += approximate_params(student.sizes);
   return total;
 }
 

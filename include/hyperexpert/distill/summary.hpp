@@ -8,8 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/distill/layers.hpp"
-#include "hyperexpert/distill/report.hpp"
+#include "hyperexpert/data/layer_folders.hpp"
+#include "hyperexpert/report/metrics_log.hpp"
+#include "hyperexpert/report/report.hpp"
 
 namespace hyperexpert {
 
@@ -23,7 +24,7 @@ struct DistilledLayer {
 /// The finished layers in a folder that distill wrote, whichever run wrote them.
 inline std::vector<DistilledLayer> read_distilled(const std::filesystem::path& out) {
   std::vector<DistilledLayer> layers;
-  for (const std::string& name : detail::layer_names(out, {})) {
+  for (const std::string& name : detail::layer_names(out)) {
     std::vector<Record> records = read_metrics(detail::layer_path(out, name) / "metrics.jsonl");
     if (records.empty() || !records.back().contains("held_out_rows")) continue;
     Record result = std::move(records.back());

@@ -15,6 +15,7 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // false, from g++ 12's AVX-512 headers
 #endif
 
+#include <Eigen/Cholesky>
 #include <Eigen/Core>
 
 #if defined(__GNUC__) && !defined(__clang__)

@@ -1,4 +1,4 @@
-#include "distill/caches.hpp"
+#include "data/caches.hpp"
 
 BOOST_FIXTURE_TEST_SUITE(report, caches::Folder)
 

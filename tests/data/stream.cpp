@@ -1,4 +1,4 @@
-#include "distill/caches.hpp"
+#include "data/caches.hpp"
 
 BOOST_FIXTURE_TEST_SUITE(stream, caches::Folder)
 
@@ -47,30 +47,42 @@ BOOST_AUTO_TEST_CASE(a_batch_draws_on_the_whole_cache_and_parts_neighbours) {
   BOOST_TEST(neighbours < 512 / 16);
 }
 
+/// One of three ranks, which exchanges nothing.
+struct LastOfThree final : hx::detail::Collectives {
+  int rank() const override { return 2; }
+  int size() const override { return 3; }
+  void sum(hx::DType /*dtype*/, void* /*values*/, Index /*count*/) const override {}
+  void broadcast(void* /*bytes*/, Index /*count*/) const override {}
+  std::shared_ptr<const Collectives> split(int /*color*/) const override { return {}; }
+  std::shared_ptr<const Collectives> node() const override { return {}; }
+};
+
+constexpr Index wide = 4096;  // 16 such tokens fill half of a buffer of 1 MiB
+
 BOOST_AUTO_TEST_CASE(any_share_from_any_step_is_part_of_one_sequence_of_training_rows) {
-  const hx::Cache source = cache(table(100, 2, [](Index row, Index) { return row; }),
-                                 table(100, 2, [](Index row, Index) { return 3 * row; }), 17);
-  const hx::detail::Scaling unscaled(2);
-  const auto read = [&](Index begin, Index end, Index first_step) {
-    hx::detail::TokenStream<float> tokens(
-        source, unscaled, {7, hx::Index{16} * 2 * 4, 9, begin, end, first_step, 20});
-    const auto batch = hx::detail::Batch<B, float>::uninitialized(end - begin, 2);
+  const hx::Cache source = cache(table(100, wide, [](Index row, Index) { return row; }),
+                                 table(100, wide, [](Index row, Index) { return 3 * row; }), 17);
+  const auto read = [&](const hx::Communicator& ranks, Index first_step) {
+    hx::BatchStream<B, float> tokens(
+        source, {.batch = 9, .seed = 7, .buffer_mib = 1, .first_step = first_step, .steps = 20},
+        ranks);
     std::vector<Index> rows;
     for (Index step = first_step; step < 20; ++step) {
-      tokens.next(batch);
-      for (Index i = 0; i < end - begin; ++i) {
-        rows.push_back(static_cast<Index>(batch.input.data()[2 * i]));
-        BOOST_TEST(batch.target.data()[2 * i + 1] == 2 * batch.input.data()[2 * i]);
+      const auto& batch = tokens.next();
+      for (Index i = 0; i < batch.x.size(); i += wide) {
+        rows.push_back(static_cast<Index>(batch.x.data()[i]));
+        BOOST_TEST(batch.y.data()[i + 1] == 3 * batch.x.data()[i]);
       }
     }
+    support::check_error([&] { tokens.next(); }, {"`steps`, 20"});
     return rows;
   };
-  std::vector<Index> whole = read(0, 9, 0);
+  std::vector<Index> whole = read({}, 0);
   std::vector<Index> share;
   for (std::size_t at = std::size_t{9} * 13; at < whole.size(); ++at) {
     if (at % 9 >= 6) share.push_back(whole[at]);
   }
-  BOOST_TEST(read(6, 9, 13) == share);
+  BOOST_TEST(read(hx::Communicator(std::make_shared<LastOfThree>()), 13) == share);
   whole.resize(90);
   std::sort(whole.begin(), whole.end());
   BOOST_TEST(whole == hx::Split(100).training_rows(100));
@@ -91,21 +103,19 @@ BOOST_AUTO_TEST_CASE(chunks_stay_whole_and_hold_each_training_token_once_an_epoc
   BOOST_TEST(source.sequence_starts() == starts);
   const std::vector<Index> training = hx::Split(400).training_rows(400);
   const Index steps = hx::detail::Chunking(source, 3).training_count();
-  const hx::detail::Scaling unscaled(1);
   const auto read = [&](Index first_step) {
-    hx::detail::TokenStream<float> chunks(source, unscaled,
-                                          {7, 1000, 1, 0, 1, first_step, steps, 3});
-    const auto batch = hx::detail::Batch<B, float>::uninitialized(1, 1, 3);
+    hx::BatchStream<B, float> chunks(source,
+                                     {.batch = 3, .seed = 7, .chunk = 3, .first_step = first_step});
     std::vector<Index> rows;
     for (Index step = first_step; step < steps; ++step) {
-      chunks.next(batch);
-      const auto first = static_cast<Index>(batch.input.data()[0]);
+      const auto& batch = chunks.next();
+      const auto first = static_cast<Index>(batch.x.data()[0]);
       const bool opens = std::count(starts.begin(), starts.end(), first) > 0 ||
                          std::count(training.begin(), training.end(), first - 1) == 0;
       BOOST_TEST(batch.summary.item() == static_cast<float>(opens ? first : first - 1));
       for (Index i = 0; i < 3; ++i) {
         const bool real = batch.weight.data()[i] > 0;
-        BOOST_TEST(batch.input.data()[i] == static_cast<float>(real ? first + i : 0));
+        BOOST_TEST(batch.x.data()[i] == static_cast<float>(real ? first + i : 0));
         if (real) rows.push_back(first + i);
       }
     }

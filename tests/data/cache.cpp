@@ -1,4 +1,4 @@
-#include "distill/caches.hpp"
+#include "data/caches.hpp"
 
 BOOST_FIXTURE_TEST_SUITE(cache, caches::Folder)
 
@@ -28,6 +28,19 @@ BOOST_AUTO_TEST_CASE(shards_count_on_in_name_order_whatever_their_form) {
                (std::vector<float>{-16, -17, -10, -11, -12, -13}));
     support::check_error([&] { reader.read(std::vector<Index>{9}); }, {"no row 9"});
   }
+}
+
+BOOST_AUTO_TEST_CASE(tensors_in_memory_are_shared_and_checked) {
+  Matrix x({2, 3, 2});
+  const hx::Cache source(x, table(6, 2, [](Index row, Index i) { return 2 * row + i; }));
+  x.mutable_span()[9] = 7;
+  hx::CacheReader reader(source);
+  const hx::Tokens& tokens = reader.read(std::vector<Index>{4, 1});
+  BOOST_TEST(tokens.x == (std::vector<float>{0, 7, 0, 0}));
+  BOOST_TEST(tokens.y == (std::vector<float>{8, 9, 2, 3}));
+  x.mutable_span()[9] = NAN;
+  support::check_error([&] { reader.read(all_rows(6)); }, {"in memory", "row 4, column 1"});
+  support::check_error([&] { hx::Cache(x, Matrix({5, 2})); }, {"[2, 3, 2] and y [5, 2]"});
 }
 
 BOOST_AUTO_TEST_CASE(a_bad_cache_names_its_file_and_cause) {

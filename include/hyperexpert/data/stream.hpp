@@ -1,0 +1,226 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <future>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "hyperexpert/data/chunking.hpp"
+#include "hyperexpert/data/order.hpp"
+#include "hyperexpert/data/scaling.hpp"
+#include "hyperexpert/mpi/communicator.hpp"
+
+namespace hyperexpert {
+
+/// Tokens that are ready to train on. A short chunk is filled up with rows of weight 0.
+template <class B, class T>
+struct Batch {
+  Tensor<B, T> x{};           // [rows, d]
+  Tensor<B, T> y{};           // [rows, d]
+  Tensor<B, float> weight{};  // [rows]: about 1 / ‖y‖², scaled so that the identity's loss is 1
+  Tensor<B, T> summary{};     // [chunks, d], or no columns where a chunk is one token
+
+  static Batch uninitialized(Index chunks, Index width, Index length = 1) {
+    const Index rows = chunks * length;
+    return {Tensor<B, T>::uninitialized({rows, width}), Tensor<B, T>::uninitialized({rows, width}),
+            Tensor<B, float>::uninitialized({rows}),
+            Tensor<B, T>::uninitialized({chunks, length > 1 ? width : 0})};
+  }
+};
+
+struct StreamOptions {
+  Index batch = 512;  // tokens, over all ranks; rounded down to whole chunks
+  std::uint64_t seed = 0;
+  Index buffer_mib = 128;            // the mixing buffer
+  Index chunk = 1;                   // tokens that stay together
+  Index first_step = 0;              // to resume: the batches before it are left out
+  Index steps = INT64_MAX;           // nothing after it is read
+  std::optional<Scaling> scaling{};  // none: the cache's own units
+};
+
+namespace detail {
+
+inline void require_counts(const char* who,
+                           std::initializer_list<std::pair<const char*, Index>> counts) {
+  for (const auto& [name, count] : counts) {
+    require(0 < count && count <= INT32_MAX, who, ": `", name, "` must be from 1 to ", INT32_MAX,
+            ", but is ", count);
+  }
+}
+
+inline const StreamOptions& checked(const char* who, const StreamOptions& options) {
+  require_counts(
+      who,
+      {{"batch", options.batch}, {"chunk", options.chunk}, {"buffer_mib", options.buffer_mib}});
+  require(options.chunk <= options.batch, who, ": `batch` ", options.batch,
+          " cannot hold a whole `chunk` of ", options.chunk);
+  require(options.first_step >= 0, who, ": `first_step` is negative: ", options.first_step);
+  return options;
+}
+
+/// Scales each token into its slot of a window.
+template <class T>
+struct PrepareTokens {
+  Index width;
+  const float* x;
+  const float* y;
+  const Index* slots;
+  const float* input_scale;
+  float residual;  // 1 where the target is y − x, and otherwise 0
+  float output_scale;
+  TokenWeight weigh;
+  T* input;
+  T* target;
+  float* weight;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index row) const {
+    const Index from = row * width;
+    const Index to = slots[row] * width;
+    const float energy = team.sum(width, [&](Index i) { return y[from + i] * y[from + i]; });
+    team.once([&] { weight[slots[row]] = weigh(energy); });
+    team.for_each(width, [&](Index i) {
+      input[to + i] = static_cast<T>(x[from + i] * input_scale[i]);
+      target[to + i] = static_cast<T>((y[from + i] - residual * x[from + i]) * output_scale);
+    });
+  }
+};
+
+}  // namespace detail
+
+/// A cache's training rows, mixed, epoch after epoch. While one half of the mixing buffer is in
+/// use, a thread fills the other, in the final order and type, so that a batch is a plain copy.
+template <class B, class T>
+class BatchStream {
+ public:
+  /// The cache must outlive it. Each of `ranks` gets its share of every batch.
+  explicit BatchStream(const Cache& cache, const StreamOptions& options = {},
+                       const Communicator& ranks = {})
+      : cache_(cache),
+        options_(detail::checked("BatchStream", options)),
+        scaling_(options.scaling ? *options.scaling : Scaling(cache, false)),
+        chunks_(options.batch / options.chunk),
+        share_(ranks.share(chunks_)),
+        chunking_(cache, options.chunk),
+        // As if T were float, so that the order does not depend on it.
+        order_(chunking_.training_count(),
+               std::max<Index>((options.buffer_mib << 16) / (cache.width() * options.chunk), 1),
+               options.seed),
+        step_(options.first_step),
+        window_(order_.window_of(step_ * chunks_) - 1),
+        batch_(Batch<B, T>::uninitialized(share_.count, cache.width(), options.chunk)),
+        front_(Window::uninitialized(order_.window_size(), cache.width(), options.chunk)),
+        back_(Window::uninitialized(order_.window_size(), cache.width(), options.chunk)) {
+    require(std::ssize(scaling_.input) == cache.width(), "BatchStream: `scaling` is for width ",
+            scaling_.input.size(), ", but the cache's is ", cache.width());
+    fill_in_background();
+  }
+  BatchStream(const BatchStream&) = delete;
+  BatchStream& operator=(const BatchStream&) = delete;
+  ~BatchStream() = default;
+
+  const Share& share() const { return share_; }
+
+  /// The same tensors each time, overwritten.
+  const Batch<B, T>& next() {
+    require(step_ < options_.steps, "BatchStream: its `steps`, ", options_.steps, ", are used up");
+    const Index first = step_++ * chunks_ + share_.first;
+    for (Index done = 0, count = 0; done < share_.count; done += count) {
+      const Index position = first + done;
+      while (window_ < order_.window_of(position)) advance();
+      const Index slot = position - order_.first_position(window_);
+      count = std::min(share_.count - done, order_.first_position(window_ + 1) - position);
+      const auto copy = [&](const auto& to, const auto& from, Index each) {
+        to.slice(done * each, (done + count) * each)
+            .assign(from.slice(slot * each, (slot + count) * each).span());
+      };
+      copy(batch_.x, front_.x, options_.chunk);
+      copy(batch_.y, front_.y, options_.chunk);
+      copy(batch_.weight, front_.weight, options_.chunk);
+      if (options_.chunk > 1) copy(batch_.summary, front_.summary, 1);
+    }
+    return batch_;
+  }
+
+ private:
+  using Window = Batch<EigenCpu, T>;
+
+  void advance() {
+    filling_.get();
+    std::swap(front_, back_);
+    ++window_;
+    fill_in_background();
+  }
+
+  void fill_in_background() {
+    filling_ =
+        std::async(std::launch::async, [this, window = window_ + 1] { fill(window); }).share();
+  }
+
+  bool wants(Index position) const {
+    const Index step = position / chunks_;
+    const Index place = position % chunks_ - share_.first;
+    return options_.first_step <= step && step < options_.steps && 0 <= place &&
+           place < share_.count;
+  }
+
+  void fill(Index window) {
+    set_cpu_threads(1);
+    const Index first = order_.first_position(window);
+    std::vector<Index> rows;
+    std::vector<Index> slots;
+    CacheReader reader(cache_);
+    for (const auto [number, position] : order_.visits(window)) {
+      if (!wants(position)) continue;
+      const detail::Chunk chunk = chunking_.training_chunk(number);
+      for (Index row = chunk.first; row < chunk.end; ++row) {
+        rows.push_back(row);
+        slots.push_back((position - first) * options_.chunk + row - chunk.first);
+      }
+      if (options_.chunk > 1) frame(chunk, position - first, read_summary(reader, chunk));
+    }
+    for (std::size_t done = 0; done < rows.size(); done += 32) {
+      const Tokens& tokens =
+          reader.read({&rows[done], std::min<std::size_t>(32, rows.size() - done)});
+      for_each_row<EigenCpu>(
+          tokens.rows, tokens.width,
+          detail::PrepareTokens<T>{tokens.width, tokens.x.data(), tokens.y.data(), &slots[done],
+                                   scaling_.input.data(), scaling_.rescales ? 1.0F : 0.0F,
+                                   1 / scaling_.output, scaling_.weight, back_.x.mutable_data(),
+                                   back_.y.mutable_data(), back_.weight.mutable_data()});
+    }
+  }
+
+  /// Writes what a chunk has beside its tokens: the summary, and zeros after a short one.
+  void frame(const detail::Chunk& chunk, Index slot, const std::vector<float>& summary) {
+    T* out = back_.summary.slice(slot, slot + 1).mutable_data();
+    for (std::size_t i = 0; i < summary.size(); ++i)
+      out[i] = static_cast<T>(summary[i] * scaling_.input[i]);
+    const auto pad = [&](const auto& tensor) {
+      auto rest = tensor.slice(slot * options_.chunk + chunk.end - chunk.first,
+                               (slot + 1) * options_.chunk);
+      EigenCpu::zero(rest.mutable_data(), rest.bytes());
+    };
+    pad(back_.x);
+    pad(back_.y);
+    pad(back_.weight);
+  }
+
+  const Cache& cache_;
+  StreamOptions options_;
+  Scaling scaling_;
+  Index chunks_;  // in a batch
+  Share share_;
+  detail::Chunking chunking_;
+  detail::TokenOrder order_;
+  Index step_;
+  Index window_;  // the one in front
+  Batch<B, T> batch_;
+  Window front_;
+  Window back_;
+  std::shared_future<void> filling_;  // keeps its error; last, so that the thread ends first
+};
+
+}  // namespace hyperexpert
