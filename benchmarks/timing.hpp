@@ -28,7 +28,11 @@ std::vector<double> time_iterations(const Work& work, double budget) {
 inline std::int64_t peak_resident_bytes() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
+#ifdef __APPLE__
+  return usage.ru_maxrss;  // in bytes there, and in KiB elsewhere
+#else
   return std::int64_t{usage.ru_maxrss} * 1024;
+#endif
 }
 
 }  // namespace benchmark

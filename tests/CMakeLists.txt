@@ -11,7 +11,8 @@ function(hyperexpert_suite name)
   add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:test_${name}>)
 endfunction()
 
-hyperexpert_suite(io io/safetensors.cpp io/npy.cpp io/weights.cpp io/checkpoint.cpp io/fixtures.cpp)
+hyperexpert_suite(io io/safetensors.cpp io/npy.cpp io/weights.cpp io/checkpoint.cpp io/fixtures.cpp
+                  backend/cpu/cgroup.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(test_io PRIVATE Threads::Threads)
 add_subdirectory(mpi)
@@ -23,8 +24,9 @@ target_link_libraries(test_distill PRIVATE Threads::Threads)
 # These run on any back end: they name it support::Backend.
 set(layers_tests core/tensor.cpp backend/products.cpp autodiff/tape.cpp ops/gradients.cpp
                  ops/values.cpp nn/gemma_hyper_expert.cpp optim/optimizers.cpp nn/attention.cpp
-                 nn/moe.cpp models/micro_deepseek.cpp nn/chunked_expert.cpp)
-hyperexpert_suite(layers ${layers_tests} core/numbers.cpp models/sampler.cpp backend/cpu/kernels.cpp)
+                 nn/moe.cpp models/micro_deepseek.cpp nn/chunked_expert.cpp autodiff/aliasing.cpp)
+hyperexpert_suite(layers ${layers_tests} core/numbers.cpp models/sampler.cpp backend/cpu/kernels.cpp
+                  autodiff/allocations.cpp)
 
 add_subdirectory(mistakes)
 

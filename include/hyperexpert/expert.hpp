@@ -13,6 +13,7 @@
 #include "hyperexpert/nn/moe_block.hpp"
 #include "hyperexpert/ops/activation.hpp"
 #include "hyperexpert/ops/arithmetic.hpp"
+#include "hyperexpert/ops/check_gradients.hpp"
 #include "hyperexpert/ops/cross_entropy.hpp"
 #include "hyperexpert/ops/kl_divergence.hpp"
 #include "hyperexpert/ops/linear.hpp"

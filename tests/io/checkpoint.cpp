@@ -80,4 +80,84 @@ BOOST_AUTO_TEST_CASE(options_that_no_shape_shows_must_match) {
               {"n_head was '3', but is now '2'"});
 }
 
+BOOST_AUTO_TEST_CASE(frozen_parameters_are_saved_without_moments_and_load_either_way) {
+  const auto run = [](std::uint64_t seed, bool frozen) {
+    auto made = std::make_unique<Run<hx::bfloat16>>(seed);
+    hx::set_frozen(made->sometimes, frozen);
+    return made;
+  };
+  const auto straight = run(1, true);
+  straight->train(0, 3);
+  hx::save_checkpoint(folder / "without", *straight, straight->optimizer, {});
+  hx::set_frozen(straight->sometimes, false);
+  hx::save_checkpoint(folder / "with", *straight, straight->optimizer, {});
+  const std::string moment = "training/optimizer/sometimes.weight.m";
+  BOOST_TEST(!hx::Safetensors(folder / "without").contains(moment));
+  BOOST_TEST(hx::Safetensors(folder / "with").contains(moment));
+  straight->train(3, 6);
+  hx::set_frozen(straight->sometimes, true);
+  hx::save_checkpoint(folder / "trained, then frozen", *straight, straight->optimizer, {});
+  hx::set_frozen(straight->sometimes, false);
+  straight->train(6, 9);
+
+  for (const auto& [name, step] :
+       {std::pair{"without", 3}, {"with", 3}, {"trained, then frozen", 6}}) {
+    for (const bool frozen : {true, false}) {
+      const auto resumed = run(2, frozen);
+      resumed->train(0, 2);
+      hx::load_checkpoint(folder / name, *resumed, resumed->optimizer);
+      hx::set_frozen(resumed->sometimes, false);
+      resumed->train(step, 9);
+      BOOST_TEST((weights(*resumed) == weights(*straight)), name);
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_load_renews_master_weights_also_where_it_changes_nothing) {
+  const hx::Parameter weight(hx::full<B, hx::bfloat16>({1}, 1));
+  hx::save(folder / "file", weight);
+  hx::SGD optimizer(weight, {.lr = 0.0015});  // one step rounds back to 1, and two do not
+  hx::Tape<B, 1> tape;
+  tape.backward(hx::sum(tape, weight));
+  optimizer.step();
+  hx::load(folder / "file", weight);
+  optimizer.step();
+  BOOST_TEST(weight.value().item() == 1);
+  optimizer.step();
+  BOOST_TEST(weight.value().item() < 1);
+}
+
+BOOST_AUTO_TEST_CASE(an_optimizer_of_ones_own_trains_and_resumes) {
+  const auto rule = [](hx::TrainedParameter<B, hx::bfloat16>& p) {
+    return [w = p.weights(), g = p.gradient(), sum = p.moment(0),
+            lr = static_cast<float>(p.lr)](hx::Index i) {
+      sum[i] += hx::widen(g[i]);
+      w.set(i, w.get(i) - lr * sum[i]);
+    };
+  };
+  const auto train = [](const auto& weight, hx::Optimizer& optimizer) {
+    hx::Tape<B, 1> tape;
+    optimizer.zero_grad();
+    tape.backward(hx::sum(tape, weight));
+    for (int step = 0; step < 2; ++step) optimizer.step();
+  };
+  const hx::Parameter first(hx::full<B, hx::bfloat16>({2}, 1));
+  hx::CustomOptimizer saved(first, {.lr = 0x1p-11, .moments = {"sum"}}, rule);
+  train(first, saved);
+  hx::save_checkpoint(folder / "file", first, saved, {});
+
+  const hx::Parameter second(hx::full<B, hx::bfloat16>({2}, 7));
+  hx::CustomOptimizer resumed(second, {.moments = {"sum"}}, rule);
+  hx::load_checkpoint(folder / "file", second, resumed);
+  train(second, resumed);
+  train(second, resumed);
+  BOOST_TEST(weights(second)[1] == 1 - 3 * 0x1p-8);  // 1 − (1 + 2 + … + 6) · lr, rounded
+
+  hx::SGD other(second);
+  check_error([&] { hx::load_checkpoint(folder / "file", second, other); }, {".velocity", ".sum"});
+  hx::CustomOptimizer without(second, {}, rule);
+  check_error([&] { without.step(); }, {"moment 0", "name 0"});
+  check_error([&] { hx::CustomOptimizer(second, {.moments = {"master"}}, rule); }, {"'master'"});
+}
+
 BOOST_AUTO_TEST_SUITE_END()

@@ -86,6 +86,51 @@ BOOST_AUTO_TEST_CASE(a_tied_weight_has_either_name_and_the_mask_is_optional) {
   check(tensors);
 }
 
+BOOST_AUTO_TEST_CASE(a_module_loads_from_under_a_name_in_shards) {
+  const auto expected = weights(hx::load_expert<B, float>(golden("expert")));
+  std::map<std::string, Tensors> shards;
+  hx::detail::Json index;
+  for (const auto& [name, tensor] : read_all(golden("expert"))) {
+    for (const std::string layer : {"layers.1.", "layers.10."}) {
+      shards[name.substr(0, 1)][layer + name] =
+          layer == "layers.1." ? tensor : hx::zeros<B, float>({1});
+      index["weight_map"][layer + name] = name.substr(0, 1);
+    }
+  }
+  for (const auto& [name, tensors] : shards) write_all(folder / name, tensors);
+  const Path path = put(index.dump(), "index.json");
+  for (const char* prefix : {"layers.1", "layers.1."}) {
+    const Expert expert(golden_expert, rng);
+    hx::load(path, expert, prefix);
+    BOOST_TEST((weights(expert) == expected));
+  }
+  BOOST_TEST((weights(hx::load_expert<B, float>(path, "layers.1")) == expected));
+  const Expert expert(golden_expert, rng);
+  check_error([&] { hx::load(path, expert, "layers.2"); }, {"'layers.2.'", "'layers.1.b_fc.bias'"});
+  check_error([&] { hx::load(path, expert, "layers"); },
+              {"under 'layers'", "missing: 'enc.weight'"});
+}
+
+BOOST_AUTO_TEST_CASE(a_model_with_weights_missing_is_refused) {
+  Model model(golden_model, rng);
+  model.blocks[0].remove_feed_forward();
+  hx::save(folder / "whole", model);
+  hx::Metadata metadata = hx::Safetensors(folder / "whole").metadata();
+  Tensors tensors = read_all(folder / "whole");
+  const auto open = [&] {
+    return hx::load_model<B, float>(write_all(folder / "file", tensors, metadata));
+  };
+  metadata["n_layer"] = "3";
+  check_error(open, {"missing: 'blocks.2.ln1.weight'"});
+  metadata["n_layer"] = "2";
+  std::erase_if(tensors, [](const auto& entry) {
+    return entry.first.starts_with("blocks.1.moe") || entry.first.starts_with("blocks.1.ln2");
+  });
+  check_error(open, {"missing: 'blocks.1.ln2.weight'"});
+  metadata.erase("has_feed_forward");  // as the first release wrote a model with both removed
+  BOOST_TEST(!open().blocks[1].moe);
+}
+
 struct Sharing {
   hx::Parameter<B, float> weight;
 

@@ -1,5 +1,7 @@
 // Runs under mpirun, as three ranks.
 
+#include <thread>
+
 #include "hyperexpert/micro_deepseek.hpp"
 #include "hyperexpert/mpi.hpp"
 #include "support/backend.hpp"
@@ -166,6 +168,23 @@ BOOST_AUTO_TEST_CASE(ranks_drop_differently_and_models_must_match) {
 
   const hx::Linear<B, float> odd({2, world.rank() == 1 ? 3 : 2}, rng);
   support::check_error([&] { hx::broadcast_parameters(world, odd); }, {"on 1 of 3 ranks"});
+}
+
+BOOST_AUTO_TEST_CASE(the_thread_level_that_mpi_grants_is_kept_to) {
+  support::check_error([] { hx::detail::require_mpi_allows_threads(MPI_THREAD_SINGLE); },
+                       {"MPI_THREAD_SINGLE"});
+  int level = 0;
+  MPI_Query_thread(&level);
+  std::string message;
+  std::thread([&] {
+    try {
+      world.sum(1.0);
+    } catch (const hx::Error& error) {
+      message = error.what();
+    }
+  }).join();
+  BOOST_TEST((message.find("thread that started it") != std::string::npos) ==
+             (level < MPI_THREAD_SERIALIZED));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -58,7 +58,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(tiles_give_the_plain_result, T, support::Scalars) 
       const auto k = draw();
       const auto v = draw();
       const auto dy = draw().detach();
-      const auto y = hx::detail::attention(tape, q, k, v, heads, mask);
+      const auto y = hx::attention(tape, q, k, v, heads, mask);
       tape.backward(hx::sum(tape, hx::multiply(tape, y, dy)));
       const Plain plain(values(q), values(k), values(v), values(dy), time, heads, dim, mask);
       BOOST_TEST(relative_error(y, plain.out) < support::tolerance<T>(2.5e-2));
@@ -76,7 +76,7 @@ BOOST_AUTO_TEST_CASE(very_low_scores_still_share_the_weight) {
     return tape.use(hx::Tensor<B, float>({3, 1}, {a, b, c}));
   };
   const auto y =
-      hx::detail::attention(tape, column(1, 1, 1), column(-1e5, -1e5, 0), column(2, 4, 100), 1, {});
+      hx::attention(tape, column(1, 1, 1), column(-1e5, -1e5, 0), column(2, 4, 100), 1, {});
   BOOST_TEST(values(y) == (List{2, 3, 100}));
 }
 
@@ -117,6 +117,47 @@ BOOST_AUTO_TEST_CASE(dropout_drops_its_share_anew_and_only_in_training) {
   BOOST_TEST(values(drop(ones)) == values(ones));
   tape.set_training(false);
   BOOST_TEST(values(drop(tape, ones)) == values(ones));
+}
+
+BOOST_AUTO_TEST_CASE(a_cache_decodes_as_the_whole_and_passes_no_gradient) {
+  hx::Rng rng(6);
+  const hx::CausalSelfAttention<B, double> layer({.n_embd = 4, .n_head = 2, .block_size = 5}, rng);
+  const auto inputs = support::scramble(layer, rng);
+  const auto x = hx::randn<B, double>({5, 4}, rng);
+  hx::AttentionCache<B, double> cache;
+  for (const Index end : {2, 3, 5}) {
+    const Index first = cache.length();
+    BOOST_TEST(relative_error(layer.decode(x.slice(first, end), cache),
+                              layer(x).slice(first, end)) < 1e-12);
+  }
+  check_error([&] { layer.decode(x.slice(0, 1), cache); }, {"6 tokens", "block_size is 5"});
+  check_error([&] { layer.decode(x.reshape({5, 1, 4}), cache); }, {"[5, 1, 4]", "one sequence"});
+
+  const auto next = [&](support::Recorder& tape) {
+    return layer.forward(tape, tape.use(x.slice(0, 2)), &cache);
+  };
+  support::check_gradients(inputs, [&](support::Recorder& tape) {
+    cache.clear();
+    return next(tape);
+  });
+  hx::GrowingTape<B> tape;
+  check_error([&] { tape.backward(hx::sum(tape, next(tape))); }, {"AttentionCache", "no gradient"});
+  const hx::CausalSelfAttention<B, double> other({.n_embd = 4, .n_head = 2, .block_size = 9}, rng);
+  check_error([&] { other.decode(x, cache); }, {"another layer's"});
+}
+
+BOOST_AUTO_TEST_CASE(the_ops_shapes_are_checked) {
+  hx::Tape<B, 1> tape;
+  const auto attend = [&](const hx::Shape& q, const hx::Shape& k, const hx::Shape& v, Index heads) {
+    using Floats = hx::Tensor<B, float>;
+    hx::attention(tape, Floats(q), Floats(k), Floats(v), heads);
+  };
+  check_error([&] { attend({3, 4}, {2, 4}, {2, 4}, 1); }, {"[3, 4]", "queries <= keys"});
+  check_error([&] { attend({2, 4}, {2, 4}, {2, 2}, 1); }, {"[2, 2]"});
+  check_error([&] { attend({2, 2, 4}, {1, 2, 4}, {1, 2, 4}, 1); }, {"[2, 2, 4]"});
+  check_error([&] { attend({4}, {4}, {4}, 1); }, {"[4]"});
+  check_error([&] { attend({2, 4}, {2, 4}, {2, 4}, 3); }, {"4", "3 heads"});
+  check_error([&] { attend({2, 4}, {2, 4}, {2, 4}, 0); }, {"0 heads"});
 }
 
 BOOST_AUTO_TEST_CASE(mistakes_are_named) {

@@ -154,6 +154,24 @@ BOOST_AUTO_TEST_CASE(decoding_in_any_pieces_equals_the_whole) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(no_gradient_is_taken_through_a_cache) {
+  hx::Rng rng(5);
+  const Expert expert({.d = d, .c = 2, .r = 1, .b = 2, .chunk = 3}, rng);
+  const Doubles x = hx::randn<Backend, double>({2, d}, rng);
+  hx::ExpertCache<Backend, double> cache;
+  const auto next = [&](hx::Recorder<Backend>& tape) {
+    return expert.forward(tape, tape.use(x), {}, &cache);
+  };
+  check_gradients(scramble(expert, rng), [&](hx::Recorder<Backend>& tape) {
+    cache.clear();
+    return next(tape);
+  });
+  hx::GrowingTape<Backend> tape;
+  support::check_error([&] { tape.backward(hx::sum(tape, next(tape))); },
+                       {"ExpertCache", "no gradient"});
+  BOOST_TEST(!expert.enc.weight.has_grad());
+}
+
 BOOST_FIXTURE_TEST_CASE(a_model_decodes_as_it_recomputes_and_survives_a_file, files::Folder) {
   constexpr Index window = 11;
   hx::Rng rng(4);

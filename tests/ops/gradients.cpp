@@ -61,4 +61,27 @@ BOOST_FIXTURE_TEST_CASE(ops_on_ids, Inputs) {
   });
 }
 
+BOOST_FIXTURE_TEST_CASE(attention_with_fewer_queries_and_repeated_inputs, Inputs) {
+  const Weights last = support::random_weights({2, 2, 5}, rng);
+  check_gradients({last, x, y}, [&](Recorder& t) { return hx::attention(t, last, x, y, 1); });
+  check_gradients({x, y}, [&](Recorder& t) { return hx::attention(t, x, y, y, 5); });
+  check_gradients({x}, [&](Recorder& t) { return hx::attention(t, x, x, x, 1); });
+}
+
+BOOST_FIXTURE_TEST_CASE(top_k, Inputs) {
+  for (const hx::TopKOptions options : {hx::TopKOptions{}, {3, false, true}})
+    check_gradients({x}, [&](Recorder& t) { return hx::top_k(t, x, options).weights; });
+}
+
+BOOST_FIXTURE_TEST_CASE(the_check_names_a_wrong_gradient_and_a_random_forward, Inputs) {
+  const auto before = row.to_vector();
+  const auto half_detached = [&](Recorder& t) { return hx::multiply(t, row, t.use(row).detach()); };
+  support::check_error([&] { check_gradients({row}, half_detached); },
+                       {"'0'", "[5]", "off by 0.5"});
+  BOOST_TEST(row.to_vector() == before);
+  const hx::Dropout<support::Backend, double> drop({}, rng);
+  support::check_error([&] { check_gradients({x}, [&](Recorder& t) { return drop(t, x); }); },
+                       {"different results", "set_training(false)"});
+}
+
 BOOST_AUTO_TEST_SUITE_END()

@@ -102,4 +102,16 @@ BOOST_AUTO_TEST_CASE(errors_name_the_op_and_the_values) {
               {"id -100", "position 1", "[0, 2)"});
 }
 
+BOOST_AUTO_TEST_CASE_TEMPLATE(top_k_gives_the_best_first, T, support::Scalars) {
+  hx::Tape<support::Backend, 1> tape;
+  const auto logits = hx::cast<T>(hx::Tensor<support::Backend, float>({1, 4}, {0, 2, 1, 2}));
+  const auto best = hx::top_k(tape, logits, {.k = 3, .renormalize = false});
+  BOOST_TEST(support::values(best.indices) == (std::vector<double>{1, 3, 2}));
+  const double e = std::exp(1.0);
+  const double total = 1 + e + 2 * e * e;
+  BOOST_TEST(support::relative_error(best.weights,
+                                     std::vector{e * e / total, e * e / total, e / total}) < 1e-6);
+  support::check_error([&] { hx::top_k(tape, logits, {.k = 5}); }, {"k is 5", "[1, 4]"});
+}
+
 BOOST_AUTO_TEST_SUITE_END()

@@ -116,6 +116,20 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(clipping_is_global_and_returns_the_norm_before, T,
   BOOST_TEST(!std::isfinite(double{hx::clip_grad_norm(two, 1)}));
 }
 
+BOOST_AUTO_TEST_CASE(a_frozen_parameter_has_no_state_until_it_thaws) {
+  Two<hx::bfloat16> two;
+  two.matrix.set_frozen(true);
+  add_gradient(two.vector, 1);
+  const hx::Index before = hx::allocation_count();
+  hx::AdamW optimizer(two, {.lr = 0.25, .weight_decay = 0});
+  optimizer.step();
+  BOOST_TEST(hx::allocation_count() - before == 3);  // one master and two moments
+  two.matrix.set_frozen(false);
+  add_gradient(two.matrix, 1);
+  optimizer.step();
+  BOOST_TEST(values(two.matrix) == List{0.75});
+}
+
 BOOST_AUTO_TEST_CASE(schedules_warm_up_and_decay) {
   const hx::CosineSchedule cosine{.lr = 1, .warmup_steps = 4, .steps = 14, .final_lr = 0.2};
   const List rates{cosine(0), cosine(3), cosine(4), cosine(9), cosine(14), cosine(99)};

@@ -52,6 +52,9 @@ class Parameter {
   /// The same for all handles to one parameter.
   const void* identity() const { return state_.get(); }
 
+  /// How often a file has overwritten it, which voids all of an optimizer's master copy.
+  friend Index& load_count(const Parameter& parameter) { return parameter.state_->loads; }
+
  private:
   template <class>
   friend class Recorder;
@@ -63,6 +66,7 @@ class Parameter {
     Tensor<B, T> gradient;
     detail::GradientSlot slot;
     bool frozen = false;
+    Index loads = 0;
   };
 
   /// The gradient is allocated when training first needs it, so inference never pays for it.

@@ -55,6 +55,7 @@ class Recorder {
   /// Forgets all nodes and variables, and keeps the memory for the next step.
   void clear() {
     size_ = 0;
+    obstacle_ = nullptr;
     pins_.clear();
     values_.rewind();
     records_.rewind();
@@ -66,6 +67,8 @@ class Recorder {
   void backward(const Variable<B, T>& loss) {
     require(use(loss).size() == 1, "backward: the loss has shape ", loss.shape(),
             ", but must have one element");
+    require(obstacle_ == nullptr, "backward: ", obstacle_, ", and no gradient flows through a ",
+            "cache; train on whole sequences, and keep caches for decoding");
     require(loss.needs_grad(), "backward: the loss depends on nothing that needs a gradient");
     for (const Pin& pin : pins_) {
       require(pin.storage->version() == pin.version, "backward: a tensor of shape ", pin.shape,
@@ -91,7 +94,8 @@ class Recorder {
 
   // The rest is for those who write ops.
 
-  /// The operand as a variable. The tape keeps outside memory alive until it is cleared.
+  /// The operand as a variable. Outside memory is kept alive until the tape is cleared or, in an
+  /// untaped call, until the enclosing Scope ends.
   template <Operand X>
   Variable<B, ScalarOf<X>> use(const X& operand) {
     static_assert(std::same_as<typename X::BackendType, B>,
@@ -138,6 +142,9 @@ class Recorder {
     nodes_[size_++] = {call, new (records_.allocate(sizeof(Rule))) Rule(rule), output.slot_};
   }
 
+  /// For a forward that has read a cache: its values are right, but its gradients would not be.
+  void refuse_backward(const char* cause) { obstacle_ = cause; }
+
   HX_OUTLINE void require_room(const char* op, std::size_t nodes) const {
     require(!recording_ || grows_ || size_ + nodes <= nodes_.size(), op,
             ": the tape is too small: it holds ", nodes_.size(), " nodes, ", size_,
@@ -151,10 +158,12 @@ class Recorder {
     explicit Scope(Recorder& recorder)
         : recorder_(recorder),
           values_(recorder.values_.mark()),
-          records_(recorder.records_.mark()) {}
+          records_(recorder.records_.mark()),
+          pins_(recorder.pins_.size()) {}
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
-    ~Scope() {
+    HX_OUTLINE ~Scope() {
+      while (!recorder_.recording_ && recorder_.pins_.size() > pins_) recorder_.pins_.pop_back();
       recorder_.values_.rewind(values_);
       recorder_.records_.rewind(records_);
     }
@@ -163,6 +172,7 @@ class Recorder {
     Recorder& recorder_;
     typename Values::Mark values_;
     typename Records::Mark records_;
+    std::size_t pins_;
   };
 
  protected:
@@ -189,7 +199,7 @@ class Recorder {
 
   template <class T, class Owner>
   Variable<B, T> pinned(const Tensor<B, T>& tensor, const Owner& owner) {
-    if (recording_ && tensor.storage_) {
+    if (tensor.storage_) {
       pins_.push_back({owner, tensor.storage_.get(), tensor.version(), tensor.shape()});
     }
     return wrap(tensor.data_, tensor.shape());
@@ -233,6 +243,7 @@ class Recorder {
   bool grows_ = false;
   bool recording_ = false;
   bool training_ = false;
+  const char* obstacle_ = nullptr;
   Values values_;
   Records records_;
   std::vector<Pin> pins_;

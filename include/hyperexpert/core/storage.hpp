@@ -36,7 +36,8 @@ class Storage {
 
 }  // namespace detail
 
-/// How many tensors and arena blocks this process has allocated. A steady loop leaves it alone.
+/// How many tensors, arena blocks and scratch buffers this process has allocated. A steady loop
+/// leaves it alone.
 inline Index allocation_count() { return detail::allocations.load(); }
 
 }  // namespace hyperexpert

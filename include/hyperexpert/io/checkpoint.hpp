@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -93,7 +94,7 @@ inline AnyTensor host_number(DType dtype, void* number) {
 
 class OptimizerSlots final : public OptimizerState {
  public:
-  explicit OptimizerSlots(StateDict& state) : state_(&state) {}
+  OptimizerSlots(StateDict& state, const Safetensors* source) : state_(&state), source_(source) {}
 
   void add(const std::string& name, const AnyTensor& tensor) override {
     state_->add(concat(training_prefix, "optimizer/", name), tensor);
@@ -102,12 +103,25 @@ class OptimizerSlots final : public OptimizerState {
     add(name, host_number(DType::int64, counter));
   }
 
+  /// Where the file has no such counter, all is wanted, so that the error names all that is
+  /// missing.
+  std::optional<Index> incoming(const std::string& name) const override {
+    if (source_ == nullptr) return {};
+    const std::string key = concat(training_prefix, "optimizer/", name);
+    Index count = 1;
+    if (source_->contains(key) && source_->shape(key).rank() == 0)
+      source_->read_rows(key, 0, 1, &count);
+    return count;
+  }
+
  private:
   StateDict* state_;
+  const Safetensors* source_;
 };
 
 /// The weights, and after them the rest. A stream's rank is left out: it belongs to the process.
-inline StateDict with_training(StateDict state, Optimizer& optimizer, Index& step, double& lr) {
+inline StateDict with_training(StateDict state, Optimizer& optimizer, Index& step, double& lr,
+                               const Safetensors* source = nullptr) {
   const auto add = [&](const std::string& name, const AnyTensor& tensor) {
     state.add(concat(training_prefix, name), tensor);
   };
@@ -117,7 +131,7 @@ inline StateDict with_training(StateDict state, Optimizer& optimizer, Index& ste
     add("dropout/" + name + ".key", host_number(DType::int64, &stream->key));
     add("dropout/" + name + ".calls", host_number(DType::int64, &stream->calls));
   }
-  OptimizerSlots slots(state);
+  OptimizerSlots slots(state, source);
   expose_state(optimizer, slots);
   return state;
 }
@@ -154,7 +168,7 @@ inline TrainingState load_training(const Safetensors& file, const StateDict& wei
   require_same_settings(file.path(), options, weights.metadata);
 
   double lr = 0;
-  StateDict all = with_training(weights, optimizer, state.step, lr);
+  StateDict all = with_training(weights, optimizer, state.step, lr, &file);
   const auto sources = match(file, all.slots, false);
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const DType dtype = all.slots[i].tensor.dtype;
@@ -167,7 +181,7 @@ inline TrainingState load_training(const Safetensors& file, const StateDict& wei
 
   for (std::size_t i = 0; i < sources.size(); ++i) {
     // New weights make the optimizer renew its master copies, which must not undo their loading.
-    if (i == weights.slots.size()) all = with_training(weights, optimizer, state.step, lr);
+    if (i == weights.slots.size()) all = with_training(weights, optimizer, state.step, lr, &file);
     fill(all.slots[i], sources[i]);
   }
   optimizer.set_lr(lr);

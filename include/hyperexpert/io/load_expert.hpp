@@ -29,13 +29,11 @@ inline void read_chunk_key(const Safetensors& file, const std::string& key,
 
 /// From the tensors, because a plain state dict has no metadata. It counts elements and leaves
 /// shapes to `load`, which can then say that a weight is transposed.
-inline GemmaHyperExpertOptions expert_options(const Safetensors& file,
-                                              const std::string& prefix = "") {
+inline GemmaHyperExpertOptions expert_options(const Safetensors& file) {
   require_known_version(file);
   std::map<std::string, Index> sizes;
   for (const std::string& name : file.names()) {
-    if (!stored(file, name).type.is_float() || !name.starts_with(prefix)) continue;
-    sizes[unwrapped(name.substr(prefix.size()))] = file.shape(name).size();
+    if (stored(file, name).type.is_float()) sizes[unwrapped(name)] = file.shape(name).size();
   }
   const auto size = [&](const std::string& name) {
     if (file.contains(name)) stored(file, name).require_readable(DType::fp32);
@@ -63,10 +61,11 @@ inline GemmaHyperExpertOptions expert_options(const Safetensors& file,
 
 }  // namespace detail
 
-/// The expert in a file, with the sizes and options that it was saved with.
+/// The expert in a file, or under a name in it, with the sizes and options that it was saved with.
 template <class B, class T>
-GemmaHyperExpert<B, T> load_expert(const std::filesystem::path& path) {
-  const Safetensors file(path);
+GemmaHyperExpert<B, T> load_expert(const std::filesystem::path& path,
+                                   std::string_view prefix = {}) {
+  const Safetensors file = Safetensors(path).under(prefix);
   Rng rng;
   GemmaHyperExpert<B, T> expert(detail::expert_options(file), rng);
   detail::load_weights(file, detail::StateDict(expert));

@@ -36,11 +36,14 @@ MicroDeepSeek<B, T> load_model(const std::filesystem::path& path) {
   const Safetensors file(path);
   Rng rng;
   MicroDeepSeek<B, T> model(detail::model_options(file), rng);
+  // Files from before this key can only be taken at their word.
+  const auto entry = file.metadata().find("has_feed_forward");
+  const std::string kept = entry != file.metadata().end() ? entry->second : "";
   for (std::size_t layer = 0; layer < model.blocks.size(); ++layer) {
     const std::string block = "blocks." + std::to_string(layer) + ".";
     if (file.contains(block + "expert.enc.weight")) {
-      model.blocks[layer].splice({detail::expert_options(file, block + "expert."), rng});
-    } else if (!file.contains(block + "ln2.weight")) {
+      model.blocks[layer].splice({detail::expert_options(file.under(block + "expert")), rng});
+    } else if (layer < kept.size() ? kept[layer] == '0' : !file.contains(block + "ln2.weight")) {
       model.blocks[layer].remove_feed_forward();
     }
   }

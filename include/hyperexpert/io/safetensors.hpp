@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "hyperexpert/autodiff/module.hpp"
@@ -179,6 +180,19 @@ class Safetensors {
     return all;
   }
 
+  /// The part of the file under a module's name, such as "model.layers.3.mlp", without that name.
+  Safetensors under(std::string_view prefix) const {
+    if (prefix.empty()) return *this;
+    const std::string start = std::string(prefix) + (prefix.ends_with('.') ? "" : ".");
+    Safetensors part(detail::concat(path_, " under ", detail::quote(prefix)), metadata());
+    for (const auto& [name, tensor] : contents_.tensors) {
+      if (name.starts_with(start)) part.contents_.tensors[name.substr(start.size())] = tensor;
+    }
+    if (!part.contents_.tensors.empty()) return part;
+    detail::fail(path_, ": no tensor's name starts with ", detail::quote(start),
+                 "; the file holds ", detail::list_names(names()));
+  }
+
   const Shape& shape(std::string_view name) const { return stored(*this, name).shape; }
 
   /// As the file spells it: "F32", "BF16", "I64" and so on.
@@ -205,6 +219,9 @@ class Safetensors {
   }
 
  private:
+  Safetensors(std::string path, Metadata metadata)
+      : path_(std::move(path)), contents_{{}, std::move(metadata)} {}
+
   std::string path_;
   detail::SafetensorsContents contents_;
 };

@@ -42,6 +42,7 @@ class StateDict {
     for_each_leaf(module,
                   [this](const Path& path, const auto& leaf) { this->add(path.str(), leaf); });
     if constexpr (requires { module.metadata(); }) metadata = module.metadata();
+    if constexpr (requires { module.file_metadata(); }) metadata.merge(module.file_metadata());
   }
 
   void add(const std::string& name, AnyTensor tensor) {
@@ -51,12 +52,12 @@ class StateDict {
  private:
   template <class B, class T>
   void add(const std::string& name, const Parameter<B, T>& parameter) {
-    names_of(parameter.identity(), parameter.value()).push_back(name);
+    names_of(parameter).push_back(name);
   }
 
   template <class B, class T>
   void add(const std::string& name, const Tied<B, T>& tied) {
-    auto& names = names_of(tied.parameter.identity(), tied.parameter.value());
+    auto& names = names_of(tied.parameter);
     names.insert(names.begin(), name);
   }
 
@@ -66,9 +67,17 @@ class StateDict {
     streams.emplace_back(name, &const_cast<DropoutStream&>(stream));  // its owner keeps it mutable
   }
 
-  std::vector<std::string>& names_of(const void* parameter, AnyTensor value) {
-    const auto [place, is_new] = slot_of_.emplace(parameter, slots.size());
-    if (is_new) slots.push_back({{}, std::move(value)});
+  template <class B, class T>
+  std::vector<std::string>& names_of(const Parameter<B, T>& parameter) {
+    const auto [place, is_new] = slot_of_.emplace(parameter.identity(), slots.size());
+    if (is_new) {
+      AnyTensor value(parameter.value());
+      value.write = [parameter, write = value.write](const void* from, Index first, Index count) {
+        ++load_count(parameter);
+        write(from, first, count);
+      };
+      slots.push_back({{}, std::move(value)});
+    }
     return slots[place->second].names;
   }
 

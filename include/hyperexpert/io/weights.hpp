@@ -148,9 +148,10 @@ void save(const std::filesystem::path& path, const M& module, const Metadata& ex
 
 /// Overwrites the module's weights from a safetensors file, an index.json or a checkpoint, in any
 /// float dtype. Names and shapes must match; if they do not, the module stays as it was.
+/// With a prefix, such as "model.layers.3.mlp", only the tensors under that name count.
 template <class M>
-void load(const std::filesystem::path& path, const M& module) {
-  detail::load_weights(Safetensors(path), detail::StateDict(module));
+void load(const std::filesystem::path& path, const M& module, std::string_view prefix = {}) {
+  detail::load_weights(Safetensors(path).under(prefix), detail::StateDict(module));
 }
 
 }  // namespace hyperexpert

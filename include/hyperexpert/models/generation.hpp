@@ -43,11 +43,9 @@ class KvCache : detail::MoveOnly {
                                                       const MicroDeepSeekOptions& model,
                                                       std::span<const std::int32_t> tokens) {
     detail::check_prompt(tokens, model.vocab_size);
-    const Shape shape{model.block_size, model.n_embd};
-    if (std::ssize(layers_) != model.n_layer || layers_[0].attention.keys.shape() != shape) {
-      layers_.clear();
-      for (Index i = 0; i < model.n_layer; ++i)
-        layers_.push_back({{Tensor<B, T>(shape), Tensor<B, T>(shape)}});
+    const Shape sizes{model.n_layer, model.block_size, model.n_embd};
+    if (std::exchange(sizes_, sizes) != sizes) {
+      layers_ = std::vector<BlockCache<B, T>>(static_cast<std::size_t>(model.n_layer));
       computed_ = 0;
     }
     window_.insert(window_.end(), tokens.begin(), tokens.end());
@@ -56,8 +54,9 @@ class KvCache : detail::MoveOnly {
       computed_ = 0;
     }
     for (auto& layer : layers_) {
-      layer.attention.length = computed_;
-      if (computed_ == 0) layer.expert.clear();
+      if (computed_ > 0) break;
+      layer.attention.clear();
+      layer.expert.clear();
     }
 
     const auto ids = output<std::int32_t>(tape, {std::ssize(window_) - computed_});
@@ -76,7 +75,8 @@ class KvCache : detail::MoveOnly {
 
   std::vector<std::int32_t> window_;
   Index computed_ = 0;
-  std::vector<detail::BlockCache<B, T>> layers_;
+  Shape sizes_;
+  std::vector<BlockCache<B, T>> layers_;
   std::vector<T> logits_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -80,7 +81,8 @@ class MicroDeepSeek : detail::MoveOnly {
     check_ids(ids.shape());
     tape.require_room(name, tape_nodes(options_.n_layer));
     Prediction<B, T> out;
-    const std::vector<std::int32_t> text = ids_for_boundaries(ids);
+    out.loads.reserve(blocks.size());
+    const auto text = ids_for_boundaries(tape, ids);
     Value x = embed(tape, tape.use(ids), 0);
     for (const auto& block : blocks) {
       Routed<B, T> routed = block.forward(tape, x, text);
@@ -156,10 +158,10 @@ class MicroDeepSeek : detail::MoveOnly {
   std::vector<BlockActivations<B, T>> capture(const Ids& ids) const {
     check_ids(ids.shape());
     Recorder<B>& tape = detail::inference_recorder<B>();
-    const std::vector<std::int32_t> text = ids_for_boundaries(ids);
     std::vector<BlockActivations<B, T>> layers;
     for (const auto& block : blocks) {
       const detail::Scope<B> scratch(tape);
+      const auto text = ids_for_boundaries(tape, ids);
       const Value x = block.attend(
           tape, layers.empty() ? embed(tape, tape.use(ids), 0) : tape.use(layers.back().y));
       layers.push_back({x.to_tensor(), block.feed_forward(tape, x, text).output.to_tensor()});
@@ -198,6 +200,13 @@ class MicroDeepSeek : detail::MoveOnly {
 
   Metadata metadata() const { return detail::to_metadata(options_); }
 
+  /// What a file adds, so that a half that was removed differs from one that was lost.
+  Metadata file_metadata() const {
+    std::string kept;
+    for (const auto& block : blocks) kept += block.moe || block.expert ? '1' : '0';
+    return {{"has_feed_forward", kept}};
+  }
+
  private:
   static constexpr const char* name = "MicroDeepSeek";
 
@@ -220,11 +229,14 @@ class MicroDeepSeek : detail::MoveOnly {
   }
 
   /// The ids on the host or, since a GPU would have to wait for them, none if no layer asks.
-  std::vector<std::int32_t> ids_for_boundaries(const Ids& ids) const {
+  std::span<const std::int32_t> ids_for_boundaries(Recorder<B>& tape, const Ids& ids) const {
     const bool wanted = std::any_of(blocks.begin(), blocks.end(), [](const auto& block) {
       return block.expert && !block.expert->options().boundaries.empty();
     });
-    return wanted ? ids.to_vector() : std::vector<std::int32_t>{};
+    if (!wanted) return {};
+    const auto text = host_workspace<std::int32_t>(tape, ids.size());
+    B::download(text.data(), ids.data(), ids.bytes());
+    return text;
   }
 
   static void add_loads(std::vector<std::vector<Index>>& totals,

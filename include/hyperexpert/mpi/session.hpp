@@ -36,6 +36,23 @@ inline bool can_clean_up_mpi() {
   return finalized == 0 && std::uncaught_exceptions() == 0;
 }
 
+/// Below MPI_THREAD_SERIALIZED, a call from another thread than MPI's own may corrupt its state.
+inline void require_mpi_thread() {
+  int level = 0;
+  int is_main = 0;
+  MPI_Query_thread(&level);
+  MPI_Is_thread_main(&is_main);
+  require(level >= MPI_THREAD_SERIALIZED || is_main != 0,
+          "this MPI may be called only by the thread that started it; to use a Communicator from "
+          "others, start MPI yourself, with MPI_Init_thread and MPI_THREAD_SERIALIZED");
+}
+
+inline void require_mpi_allows_threads(int granted) {
+  require(granted >= MPI_THREAD_FUNNELED,
+          "MpiSession: this MPI grants only MPI_THREAD_SINGLE, but the kernels and the cache's "
+          "reader run threads of their own; use an MPI that was built with thread support");
+}
+
 class MpiCollectives final : public Collectives {
  public:
   explicit MpiCollectives(MPI_Comm owned) : comm_(owned) {
@@ -52,6 +69,7 @@ class MpiCollectives final : public Collectives {
   int size() const override { return size_; }
 
   void sum(DType dtype, void* values, Index count) const override {
+    require_mpi_thread();
     const bool is_narrow = dtype == DType::fp32 || dtype == DType::int32;
     MPI_Datatype type = is_narrow ? MPI_INT32_T : MPI_INT64_T;
     if (dtype == DType::fp32 || dtype == DType::fp64) type = is_narrow ? MPI_FLOAT : MPI_DOUBLE;
@@ -64,6 +82,7 @@ class MpiCollectives final : public Collectives {
   }
 
   void broadcast(void* bytes, Index count) const override {
+    require_mpi_thread();
     for (Index first = 0; first < count; first += most) {
       check_mpi("MPI_Bcast",
                 MPI_Bcast(static_cast<char*>(bytes) + first,
@@ -72,12 +91,14 @@ class MpiCollectives final : public Collectives {
   }
 
   std::shared_ptr<const Collectives> split(int color) const override {
+    require_mpi_thread();
     MPI_Comm part{};
     check_mpi("MPI_Comm_split", MPI_Comm_split(comm_, color, rank_, &part));
     return std::make_shared<MpiCollectives>(part);
   }
 
   std::shared_ptr<const Collectives> node() const override {
+    require_mpi_thread();
     MPI_Comm part{};
     check_mpi("MPI_Comm_split_type",
               MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &part));
@@ -96,6 +117,7 @@ class MpiCollectives final : public Collectives {
 
 /// The ranks of one of the caller's own MPI communicators, whose messages stay apart from ours.
 inline Communicator mpi_communicator(MPI_Comm ranks) {
+  detail::require_mpi_thread();
   MPI_Comm copy{};
   detail::check_mpi("MPI_Comm_dup", MPI_Comm_dup(ranks, &copy));
   return Communicator(std::make_shared<detail::MpiCollectives>(copy));
@@ -116,6 +138,7 @@ class MpiSession {
       int provided = 0;
       detail::check_mpi("MPI_Init_thread",
                         MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided));
+      detail::require_mpi_allows_threads(provided);
     }
     world_ = mpi_communicator(MPI_COMM_WORLD);
   }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <tuple>
+
+#include "hyperexpert/nn/attention_cache.hpp"
 #include "hyperexpert/nn/dropout.hpp"
 #include "hyperexpert/nn/linear.hpp"
 #include "hyperexpert/ops/attention.hpp"
@@ -14,15 +17,6 @@ struct CausalSelfAttentionOptions {
 };
 
 namespace detail {
-
-/// One sequence's keys and values [block_size, n_embd] in one layer, of which `length` rows are
-/// set.
-template <class B, class T>
-struct KeysAndValues {
-  Tensor<B, T> keys;
-  Tensor<B, T> values;
-  Index length = 0;
-};
 
 inline void require_window(const char* layer, Index length, Index block_size) {
   require(length <= block_size, layer, ": the sequence has ", length, " tokens, but block_size is ",
@@ -60,28 +54,27 @@ class CausalSelfAttention : public Layer<CausalSelfAttention<B, T>, B, T> {
         resid_drop({options.dropout}, rng) {}
 
   /// With `past`, x is the next tokens of that one sequence, and is added to it.
-  Value forward(Recorder<B>& tape, const Value& x,
-                detail::KeysAndValues<B, T>* past = nullptr) const {
+  Value forward(Recorder<B>& tape, const Value& x, AttentionCache<B, T>* past = nullptr) const {
     check_input(x.shape());
     const Value queries = q(tape, x);
     Value keys = k(tape, x);
     Value values = v(tape, x);
-    if (past != nullptr) {
-      keys = tape.use(append(past->keys, past->length, keys));
-      values = tape.use(append(past->values, past->length, values));
-      past->length += x.shape().rows();
-    }
+    if (past) std::tie(keys, values) = past->append(tape, keys, values, options_.block_size);
     const Value mixed =
-        detail::attention(tape, queries, keys, values, options_.n_head, attn_drop.next_mask(tape));
+        attention(tape, queries, keys, values, options_.n_head, attn_drop.next_mask(tape));
     return resid_drop(tape, proj(tape, mixed));
+  }
+
+  /// Inference on the next tokens x[time, n_embd] of the cache's sequence.
+  Tensor<B, T> decode(const Tensor<B, T>& x, AttentionCache<B, T>& cache) const {
+    return detail::untaped(x,
+                           [&](auto& tape, const Value& in) { return forward(tape, in, &cache); });
   }
 
   Tensor<B, T> infer(const Tensor<B, T>& x) const {
     check_input(x.shape());
-    const Index time = x.shape()[-2];
-    const Shape sequences{time > 0 ? x.shape().rows() / time : 0, time, options_.n_embd};
-    const auto run = [&](Recorder<B>& tape, const Value& part) { return forward(tape, part); };
-    return detail::infer_tiled(x.reshape(sequences), time, run).reshape(x.shape());
+    return detail::infer_by_sequence(
+        x, [&](auto& tape, const Value& part) { return forward(tape, part); });
   }
 
   void visit(auto&& member) const {
@@ -112,12 +105,6 @@ class CausalSelfAttention : public Layer<CausalSelfAttention<B, T>, B, T> {
     require(shape.rank() >= 2 && shape.width() == options_.n_embd, name, ": the input has shape ",
             shape, ", but must be [..., time, ", options_.n_embd, "]");
     detail::require_window(name, shape[-2], options_.block_size);
-  }
-
-  static Tensor<B, T> append(const Tensor<B, T>& stored, Index length, const Value& rows) {
-    Tensor<B, T> place = stored.slice(length, length + rows.shape().rows());
-    B::copy(place.mutable_data(), rows.data(), place.bytes());
-    return stored.slice(0, length + rows.shape().rows());
   }
 };
 

@@ -110,9 +110,8 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
 
   /// Inference on the next tokens x[..., d] of the cache's sequence.
   Tensor<B, T> decode(const Tensor<B, T>& x, ExpertCache<B, T>& cache, Ids ids = {}) const {
-    Recorder<B>& tape = detail::inference_recorder<B>();
-    const detail::Scope<B> scratch(tape);
-    return forward(tape, tape.use(x), ids, &cache).to_tensor();
+    return detail::untaped(
+        x, [&](auto& tape, const Value& in) { return forward(tape, in, ids, &cache); });
   }
 
   /// y − x, without the rounding that adding x and taking it away again would bring.
@@ -150,10 +149,7 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
   Tensor<B, T> infer(const Tensor<B, T>& x) const {
     check_input(x.shape());
     const auto run = [&](Recorder<B>& tape, const Value& part) { return forward(tape, part); };
-    if (options_.chunk == 1) return detail::infer_by_token(x, run);
-    const Index time = time_of(x.shape());
-    const Shape sequences{time > 0 ? x.shape().rows() / time : 0, time, options_.d};
-    return detail::infer_tiled(x.reshape(sequences), time, run).reshape(x.shape());
+    return options_.chunk == 1 ? detail::infer_by_token(x, run) : detail::infer_by_sequence(x, run);
   }
 
   void visit(auto&& member) const {
@@ -194,8 +190,6 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
     return options;
   }
 
-  static Index time_of(const Shape& shape) { return shape.rank() > 1 ? shape[-2] : 1; }
-
   void check_input(const Shape& shape) const {
     detail::require_width("GemmaHyperExpert", shape, options_.d);
   }
@@ -225,9 +219,11 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T> {
             " tokens, but there are ", ids.size(), "; pass them to forward or decode");
     detail::ChunkPlace start;
     if (past) past->fit(options_.d, options_.r);
-    const detail::Chunks chunks =
-        detail::cut_chunks(tape, rows, past ? rows : time_of(x.shape()), options_.chunk,
-                           options_.boundaries, ids.data(), past ? past->place_ : start);
+    if (past && (past->place_.open || past->place_.waiting > 0))
+      tape.refuse_backward("a chunked expert read earlier tokens from an ExpertCache");
+    const detail::Chunks chunks = detail::cut_chunks(
+        tape, rows, past || x.shape().rank() < 2 ? rows : x.shape()[-2], options_.chunk,
+        options_.boundaries, ids.data(), past ? past->place_ : start);
     const Value summaries =
         detail::summarize(tape, x, chunks, past ? past->summary_.mutable_data() : nullptr);
     return by_chunk(tape, u, rest, chunks, summaries,

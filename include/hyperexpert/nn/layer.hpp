@@ -31,6 +31,14 @@ Tensor<B, T> owned(const Variable<B, T>& variable) {
   return variable.to_tensor();
 }
 
+/// forward(recorder, x) with no tape, in one piece.
+template <class B, class T, class Forward>
+auto untaped(const Tensor<B, T>& x, const Forward& forward) {
+  Recorder<B>& recorder = inference_recorder<B>();
+  const Scope<B> scratch(recorder);
+  return owned(forward(recorder, recorder.use(x)));
+}
+
 /// Runs forward(recorder, x) with no tape, over tiles of x's first axis, whose entries must be
 /// independent and each be `tokens` tokens.
 template <class B, class T, class Forward>
@@ -55,6 +63,14 @@ template <class B, class T, class Forward>
 Tensor<B, T> infer_by_token(const Tensor<B, T>& x, const Forward& forward) {
   const Tensor<B, T> y = infer_tiled(x.reshape({x.shape().rows(), x.shape().width()}), 1, forward);
   return y.reshape(x.shape().with(-1, y.shape().width()));
+}
+
+/// The same for one that treats each sequence of x[..., time, width] alone, and keeps its shape.
+template <class B, class T, class Forward>
+Tensor<B, T> infer_by_sequence(const Tensor<B, T>& x, const Forward& forward) {
+  const Index time = x.shape().rank() > 1 ? x.shape()[-2] : 1;
+  const Shape sequences{time > 0 ? x.shape().rows() / time : 0, time, x.shape().width()};
+  return infer_tiled(x.reshape(sequences), time, forward).reshape(x.shape());
 }
 
 }  // namespace detail
@@ -93,10 +109,8 @@ class Layer : detail::MoveOnly {
 
   /// The untaped call in one piece. A layer that can be tiled hides this with its own.
   auto infer(const Tensor<B, Input>& x) const {
-    using detail::owned;
-    Recorder<B>& recorder = detail::inference_recorder<B>();
-    const detail::Scope<B> scratch(recorder);
-    return owned(self().forward(recorder, recorder.use(x)));
+    return detail::untaped(
+        x, [&](auto& tape, const auto& in) { return this->self().forward(tape, in); });
   }
 
  private:

@@ -24,16 +24,12 @@ struct MoEBlockOptions {
   ExpertsOptions experts{};
 };
 
-namespace detail {
-
 /// What decoding one sequence keeps of one layer.
 template <class B, class T>
 struct BlockCache {
-  KeysAndValues<B, T> attention;
+  AttentionCache<B, T> attention{};
   ExpertCache<B, T> expert{};
 };
-
-}  // namespace detail
 
 /// A transformer layer over [..., time, n_embd]: X = x + attn(ln1(x)), then Y = X + moe(ln2(X)).
 /// The step from X to Y is what a hyper-expert learns, and can replace.
@@ -68,14 +64,13 @@ class MoEBlock : public Layer<MoEBlock<B, T>, B, T> {
 
   /// Only an expert with boundaries needs `ids`, one for each token, on the host.
   Routed<B, T> forward(Recorder<B>& tape, const Value& x, Ids ids = {},
-                       detail::BlockCache<B, T>* past = nullptr) const {
+                       BlockCache<B, T>* past = nullptr) const {
     return feed_forward(tape, attend(tape, x, past ? &past->attention : nullptr), ids,
                         past ? &past->expert : nullptr);
   }
 
   /// From x to X.
-  Value attend(Recorder<B>& tape, const Value& x,
-               detail::KeysAndValues<B, T>* past = nullptr) const {
+  Value attend(Recorder<B>& tape, const Value& x, AttentionCache<B, T>* past = nullptr) const {
     return add(tape, x, attn.forward(tape, ln1(tape, x), past));
   }
 

@@ -30,7 +30,7 @@ struct SoftmaxRows {
 };
 
 template <class T>
-struct MeanSurprise {
+struct MeanCrossEntropy {
   TargetRows<T> in;
   Wide<T>* loss;
 
@@ -99,7 +99,7 @@ auto cross_entropy(Recorder<B>& tape, const X& input, const Ids& target_ids) {
                                  workspace<detail::Softmax<A>>(tape, targets.size()),
                                  workspace<A>(tape, 1)};
   for_each_row<B>(in.rows, classes, detail::SoftmaxRows<T>{in});
-  for_each_row<B>(1, in.rows, detail::MeanSurprise<T>{in, loss.mutable_data()});
+  for_each_row<B>(1, in.rows, detail::MeanCrossEntropy<T>{in, loss.mutable_data()});
   tape.record("cross_entropy", loss, [=](const A* d_loss) {
     for_each_row<B>(in.rows, classes,
                     detail::CrossEntropyBackward<T>{in, d_loss, logits.grad_sink()});

@@ -60,11 +60,11 @@ struct RmsBackward {
     const A s = in.inverse_rms[row];
     const A dot =
         team.sum(in.width, [&](Index i) { return widen(gradient[i]) * in.weighted(row, i); });
-    const A pull = s * s * dot / static_cast<A>(in.width);
+    const A through_rms = s * s * dot / static_cast<A>(in.width);
     team.for_each(in.width, [&](Index i) {
       const A w = widen(in.weight[i]);
       const A along = in.measured(row, i) * (Place == NormWeight::before ? w : A{1});
-      dx.put(row * in.width + i, s * (w * widen(gradient[i]) - pull * along));
+      dx.put(row * in.width + i, s * (w * widen(gradient[i]) - through_rms * along));
     });
   }
 };

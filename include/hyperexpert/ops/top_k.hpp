@@ -7,9 +7,10 @@
 #include "hyperexpert/autodiff/recorder.hpp"
 #include "hyperexpert/ops/softmax.hpp"
 
-namespace hyperexpert::detail {
+namespace hyperexpert {
+namespace detail {
 
-template <class A>
+template <class T, class A = Wide<T>>
 struct TopK {
   static constexpr auto weight_eps = static_cast<A>(1e-6);
 
@@ -17,7 +18,7 @@ struct TopK {
   Index k;
   bool sigmoid_scores;
   bool renormalize;
-  const A* logits;        // [tokens, experts]
+  const T* logits;        // [tokens, experts]
   A* scores;              // [tokens, experts]
   std::int32_t* indices;  // [tokens, k], best first
   A* weights;             // [tokens, k]
@@ -32,9 +33,9 @@ struct TopK {
   }
 };
 
-template <class A>
+template <class T, class A = Wide<T>>
 struct ChooseExperts {
-  TopK<A> top;
+  TopK<T> top;
   const A* bias;  // [experts], optional: it sways the choice, but not the weights
 
   /// The best expert that comes after `previous` in the order of falling merit, and of rising index
@@ -56,13 +57,14 @@ struct ChooseExperts {
 
   template <class Team>
   HX_KERNEL void operator()(Team team, Index token) const {
-    const A* logits = top.logits + token * top.experts;
+    const T* logits = top.logits + token * top.experts;
     A* scores = top.scores + token * top.experts;
     if (top.sigmoid_scores) {
-      team.for_each(top.experts, [&](Index e) { scores[e] = sigmoid(logits[e]); });
+      team.for_each(top.experts, [&](Index e) { scores[e] = sigmoid(widen(logits[e])); });
     } else {
       const auto softmax = Softmax<A>::of(team, logits, top.experts);
-      team.for_each(top.experts, [&](Index e) { scores[e] = softmax.probability(logits[e]); });
+      team.for_each(top.experts,
+                    [&](Index e) { scores[e] = softmax.probability(widen(logits[e])); });
     }
     team.once([&] {
       std::int32_t* chosen = top.indices + token * top.k;
@@ -80,11 +82,11 @@ struct ChooseExperts {
 
 /// With w = s / D over the chosen scores: ds = (dw − Σ dw w) / D, or dw if D is the constant 1.
 /// Then d logit is s (1 − s) ds for a sigmoid, and s (ds − Σ s ds) for a softmax.
-template <class A>
+template <class T, class A = Wide<T>>
 struct ChooseExpertsBackward {
-  TopK<A> top;
+  TopK<T> top;
   const A* d_weights;
-  Sink<A> d_logits;
+  Sink<T> d_logits;
 
   template <class Team>
   HX_KERNEL void operator()(Team team, Index token) const {
@@ -92,17 +94,17 @@ struct ChooseExpertsBackward {
     const A* scores = top.scores + token * top.experts;
     const std::int32_t* chosen = top.indices + token * top.k;
     const A divisor = top.divisor(token);
-    A pull = 0;
+    A through_sum = 0;
     for (Index slot = 0; top.renormalize && slot < top.k; ++slot)
-      pull += dw[slot] * top.weights[token * top.k + slot];
+      through_sum += dw[slot] * top.weights[token * top.k + slot];
     A mean = 0;
     for (Index slot = 0; slot < top.k; ++slot)
-      mean += scores[chosen[slot]] * (dw[slot] - pull) / divisor;
+      mean += scores[chosen[slot]] * (dw[slot] - through_sum) / divisor;
 
     team.for_each(top.experts, [&](Index e) {
       A ds = 0;
       for (Index slot = 0; slot < top.k; ++slot)
-        ds = chosen[slot] == e ? (dw[slot] - pull) / divisor : ds;
+        ds = chosen[slot] == e ? (dw[slot] - through_sum) / divisor : ds;
       d_logits.put(token * top.experts + e,
                    scores[e] * (top.sigmoid_scores ? (1 - scores[e]) * ds : ds - mean));
     });
@@ -116,14 +118,14 @@ struct Choice {
   const A* scores;                    // [tokens, experts]
 };
 
-template <class B, class A>
-Choice<B, A> top_k(Recorder<B>& tape, const Variable<B, A>& logits, Index k, bool sigmoid_scores,
-                   bool renormalize, const A* bias) {
+template <class B, class T, class A = Wide<T>>
+Choice<B, A> top_k(Recorder<B>& tape, const Variable<B, T>& logits, Index k, bool sigmoid_scores,
+                   bool renormalize, const Wide<T>* bias) {
   const Index tokens = logits.shape().rows();
   const Index experts = logits.shape().width();
   const auto weights = output<A>(tape, logits.shape().with(-1, k), logits);
   const auto indices = output<std::int32_t>(tape, weights.shape());
-  const TopK<A> top{experts,
+  const TopK<T> top{experts,
                     k,
                     sigmoid_scores,
                     renormalize,
@@ -132,11 +134,29 @@ Choice<B, A> top_k(Recorder<B>& tape, const Variable<B, A>& logits, Index k, boo
                     indices.mutable_data(),
                     weights.mutable_data()};
   const Index work = 8 * k * experts;  // the search is scalar
-  for_each_row<B>(tokens, work, ChooseExperts<A>{top, bias});
+  for_each_row<B>(tokens, work, ChooseExperts<T>{top, bias});
   tape.record("top_k", weights, [=](const A* d_weights) {
-    for_each_row<B>(tokens, work, ChooseExpertsBackward<A>{top, d_weights, logits.grad_sink()});
+    for_each_row<B>(tokens, work, ChooseExpertsBackward<T>{top, d_weights, logits.grad_sink()});
   });
   return {weights, indices, top.scores};
 }
 
-}  // namespace hyperexpert::detail
+}  // namespace detail
+
+struct TopKOptions {
+  Index k = 2;
+  bool renormalize = true;      // divide the chosen scores by their sum + 1e-6
+  bool sigmoid_scores = false;  // in place of a softmax
+};
+
+/// Scores each row of logits[..., choices], and gives the `weights` and `indices` [..., k] of the k
+/// best, best first. The lowest index wins a tie.
+template <class B, Operand X>
+auto top_k(Recorder<B>& tape, const X& logits, const TopKOptions& options) {
+  const auto [k, renormalize, sigmoid_scores] = options;
+  require(logits.shape().rank() > 0 && k >= 1 && k <= logits.shape().width(), "top_k: k is ", k,
+          ", but must be from 1 to the last dimension of the logits' shape ", logits.shape());
+  return detail::top_k(tape, tape.use(logits), k, sigmoid_scores, renormalize, nullptr);
+}
+
+}  // namespace hyperexpert

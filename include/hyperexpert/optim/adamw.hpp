@@ -41,52 +41,10 @@ struct AdamStep {
   }
 };
 
-/// A parameter's two moments, of type M.
-template <class B, class T, class M>
-class AdamMoments {
- public:
-  AdamMoments(const Trained<B, T>& trained, const AdamWOptions& options)
-      : m_(trained.parameter.shape()),
-        v_(trained.parameter.shape()),
-        beta1_(options.beta1),
-        beta2_(options.beta2),
-        eps_(options.eps) {}
-
-  HX_COLD void expose(Trained<B, T>& trained, OptimizerState& state) const {
-    trained.expose(state, std::same_as<M, Wide<T>>);
-    state.add(trained.name + ".m", m_);
-    state.add(trained.name + ".v", v_);
-  }
-
- protected:
-  AdamStep<Wide<T>> formula(const Trained<B, T>& trained, double lr) const {
-    const auto wide = [](double value) { return static_cast<Wide<T>>(value); };
-    const auto t = static_cast<double>(trained.steps);
-    return {wide(1 - lr * trained.weight_decay),
-            wide(beta1_),
-            wide(beta2_),
-            wide(1 - beta1_),
-            wide(1 - beta2_),
-            wide(lr / (1 - std::pow(beta1_, t))),
-            wide(1 / std::sqrt(1 - std::pow(beta2_, t))),
-            wide(eps_)};
-  }
-
-  M* m() { return m_.mutable_data(); }
-  M* v() { return v_.mutable_data(); }
-
- private:
-  Tensor<B, M> m_;
-  Tensor<B, M> v_;
-  double beta1_;
-  double beta2_;
-  double eps_;
-};
-
 template <class T>
 struct AdamUpdate {
   AdamStep<Wide<T>> step;
-  Weights<T> weights;
+  MasterWeights<T> weights;
   const T* gradient;
   Wide<T>* m;
   Wide<T>* v;
@@ -99,17 +57,6 @@ struct AdamUpdate {
     weights.set(i, weight);
     m[i] = first;
     v[i] = second;
-  }
-};
-
-template <class B, class T>
-struct AdamRule : AdamMoments<B, T, Wide<T>> {
-  using AdamMoments<B, T, Wide<T>>::AdamMoments;
-  using Body = AdamUpdate<T>;
-
-  Body body(Trained<B, T>& trained, double lr) {
-    return {this->formula(trained, lr), trained.weights(), trained.parameter.grad().data(),
-            this->m(), this->v()};
   }
 };
 
@@ -140,22 +87,40 @@ struct LeanAdamUpdate {
   }
 };
 
-template <class B>
-struct LeanAdamRule : AdamMoments<B, bfloat16, bfloat16> {
-  using AdamMoments<B, bfloat16, bfloat16>::AdamMoments;
-  using Body = LeanAdamUpdate;
+struct AdamRule {
+  double beta1;
+  double beta2;
+  double eps;
 
-  /// The noise depends on the name and the step alone, so a resumed run repeats it.
-  Body body(Trained<B, bfloat16>& trained, double lr) {
-    std::uint64_t key = random_bits(0, static_cast<std::uint64_t>(trained.steps));
-    for (const char letter : trained.name)
-      key = random_bits(key, static_cast<unsigned char>(letter));
-    return {this->formula(trained, lr),
-            trained.parameter.value().mutable_data(),
-            trained.parameter.grad().data(),
-            this->m(),
-            this->v(),
-            key};
+  template <class Options>
+  AdamRule(const char* optimizer, const Options& options)
+      : beta1(options.beta1), beta2(options.beta2), eps(options.eps) {
+    require_fraction(optimizer, "beta1", beta1);
+    require_fraction(optimizer, "beta2", beta2);
+    require_rate(optimizer, "eps", eps);
+  }
+
+  template <class B, class T, class Moment>
+  auto operator()(TrainedParameter<B, T, Moment>& p) const {
+    const auto wide = [](double value) { return static_cast<Wide<T>>(value); };
+    const auto t = static_cast<double>(p.steps);
+    const AdamStep<Wide<T>> step{wide(1 - p.lr * p.weight_decay),
+                                 wide(beta1),
+                                 wide(beta2),
+                                 wide(1 - beta1),
+                                 wide(1 - beta2),
+                                 wide(p.lr / (1 - std::pow(beta1, t))),
+                                 wide(1 / std::sqrt(1 - std::pow(beta2, t))),
+                                 wide(eps)};
+    if constexpr (std::same_as<Moment, Wide<T>>) {
+      return AdamUpdate<T>{step, p.weights(), p.gradient(), p.moment(0), p.moment(1)};
+    } else {
+      // The noise depends on the name and the step alone, so a resumed run repeats it.
+      std::uint64_t key = random_bits(0, static_cast<std::uint64_t>(p.steps));
+      for (const char letter : p.name) key = random_bits(key, static_cast<unsigned char>(letter));
+      T* weights = p.parameter.value().mutable_data();
+      return LeanAdamUpdate{step, weights, p.gradient(), p.moment(0), p.moment(1), key};
+    }
   }
 };
 
@@ -172,18 +137,11 @@ class AdamW : public Optimizer {
   template <class M>
   HX_COLD explicit AdamW(const M& module, const Options& options = {})
       : Optimizer("AdamW", options.lr) {
-    detail::require_fraction("AdamW", "beta1", options.beta1);
-    detail::require_fraction("AdamW", "beta2", options.beta2);
-    detail::require_rate("AdamW", "eps", options.eps);
-    collect(module, options, options.lean ? 1 : 2,
-            [&]<class B, class T>(detail::Trained<B, T> trained) {
-              if constexpr (std::same_as<T, bfloat16>) {
-                using Lean = detail::ElementwiseUpdater<B, T, detail::LeanAdamRule<B>>;
-                if (options.lean) return updater<Lean>().add(std::move(trained), options);
-              }
-              updater<detail::ElementwiseUpdater<B, T, detail::AdamRule<B, T>>>().add(
-                  std::move(trained), options);
-            });
+    const detail::AdamRule rule("AdamW", options);
+    collect(module, options, [&]<class B, class T>(std::string_view name, Parameter<B, T>& p) {
+      if (options.lean) return add<T>(name, p, options, {"m", "v"}, rule);
+      add<Wide<T>>(name, p, options, {"m", "v"}, rule);
+    });
   }
 };
 

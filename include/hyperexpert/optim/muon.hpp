@@ -77,7 +77,7 @@ struct MuonPolynomial {
 
 template <class T>
 struct MuonUpdate {
-  Weights<T> weights;
+  MasterWeights<T> weights;
   const T* step;
   Wide<T> keep;
   Wide<T> rate;
@@ -109,59 +109,32 @@ const T* orthogonalize(Recorder<B>& scratch, T* x, Index rows, Index columns, In
   return x;
 }
 
-template <class B, class T>
-class MuonUpdater final : public Updater {
- public:
-  void add(Trained<B, T> trained, const MuonOptions& options) {
-    options_ = options;
-    Tensor<B, A> velocity(trained.parameter.shape());
-    entries_.emplace_back(std::move(trained), std::move(velocity));
-  }
+struct MuonRule {
+  double momentum;
+  bool nesterov;
+  Index ns_steps;
 
-  void zero_grad() override {
-    for (auto& [trained, velocity] : entries_) trained.parameter.zero_grad();
-  }
-
-  void step(double lr) override {
-    for (auto& [trained, velocity] : entries_) {
-      if (trained.parameter.has_grad()) update(trained, velocity, lr * trained.lr_scale);
-    }
-  }
-
-  void expose(OptimizerState& state) override {
-    for (auto& [trained, velocity] : entries_) {
-      trained.expose(state);
-      state.add(trained.name + ".momentum", velocity);
-    }
-  }
-
- private:
-  using A = Wide<T>;
-
-  void update(Trained<B, T>& trained, Tensor<B, A>& velocity, double lr) const {
+  template <class B, class T>
+  void operator()(TrainedParameter<B, T>& p) const {
+    using A = Wide<T>;
     Recorder<B>& scratch = inference_recorder<B>();
     const Scope<B> scope(scratch);
-    const Index size = velocity.size();
-    const Index rows = velocity.shape()[0];
-    const Index columns = velocity.shape()[1];
+    const Index rows = p.parameter.shape()[0];
+    const Index columns = p.parameter.shape()[1];
+    const Index size = rows * columns;
     A* direction = workspace<A>(scratch, size);
     A* energy = workspace<A>(scratch, 1);
     T* x = workspace<T>(scratch, size);
-    ++trained.steps;
-    for_each_element<B>(
-        size, MuonDirection<T>{trained.parameter.grad().data(), velocity.mutable_data(), direction,
-                               static_cast<A>(options_.momentum), options_.nesterov});
+    for_each_element<B>(size, MuonDirection<T>{p.gradient(), p.moment(0), direction,
+                                               static_cast<A>(momentum), nesterov});
     sum_elements(scratch, size, Square<A>{direction}, 1, energy);
     for_each_element<B>(size, MuonNormalize<T>{x, direction, energy});
-    const T* step = orthogonalize(scratch, x, rows, columns, options_.ns_steps);
-    const double rate = lr * 0.2 * std::sqrt(static_cast<double>(std::max(rows, columns)));
-    for_each_element<B>(
-        size, MuonUpdate<T>{trained.weights(), step, static_cast<A>(1 - lr * trained.weight_decay),
-                            static_cast<A>(rate)});
+    const T* step = orthogonalize(scratch, x, rows, columns, ns_steps);
+    const double rate = p.lr * 0.2 * std::sqrt(static_cast<double>(std::max(rows, columns)));
+    for_each_element<B>(size,
+                        MuonUpdate<T>{p.weights(), step, static_cast<A>(1 - p.lr * p.weight_decay),
+                                      static_cast<A>(rate)});
   }
-
-  MuonOptions options_;
-  std::vector<std::pair<Trained<B, T>, Tensor<B, A>>> entries_;
 };
 
 }  // namespace detail
@@ -180,17 +153,12 @@ class Muon : public Optimizer {
   explicit Muon(const M& model, const Options& options = {}) : Optimizer("Muon", options.lr) {
     detail::require_fraction("Muon", "momentum", options.momentum);
     detail::require_positive("Muon", "ns_steps", options.ns_steps);
-    detail::require_fraction("Muon", "beta1", options.beta1);
-    detail::require_fraction("Muon", "beta2", options.beta2);
-    detail::require_rate("Muon", "eps", options.eps);
-    const AdamWOptions adam{.beta1 = options.beta1, .beta2 = options.beta2, .eps = options.eps};
-    collect(model, options, 1, [&]<class B, class T>(detail::Trained<B, T> trained) {
-      const Shape shape = trained.parameter.shape();
-      if (shape.rank() == 2 && !(options.use_adamw && options.use_adamw(trained.name, shape))) {
-        return updater<detail::MuonUpdater<B, T>>().add(std::move(trained), options);
-      }
-      updater<detail::ElementwiseUpdater<B, T, detail::AdamRule<B, T>>>().add(std::move(trained),
-                                                                              adam);
+    const detail::AdamRule adam("Muon", options);
+    const detail::MuonRule muon{options.momentum, options.nesterov, options.ns_steps};
+    collect(model, options, [&]<class B, class T>(std::string_view name, Parameter<B, T>& p) {
+      if (p.shape().rank() == 2 && !(options.use_adamw && options.use_adamw(name, p.shape())))
+        return add<Wide<T>>(name, p, options, {"momentum"}, muon);
+      add<Wide<T>>(name, p, options, {"m", "v"}, adam);
     });
   }
 };

@@ -1,17 +1,19 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "hyperexpert/autodiff/module.hpp"
-#include "hyperexpert/core/any_tensor.hpp"
 #include "hyperexpert/core/factories.hpp"
+#include "hyperexpert/optim/trained.hpp"
 
 namespace hyperexpert {
 
@@ -27,81 +29,6 @@ inline bool is_vector(std::string_view /*name*/, const Shape& shape) { return sh
 
 namespace detail {
 
-/// Is shown what a checkpoint holds of an optimizer. Writing through those restores the optimizer.
-class OptimizerState {
- public:
-  virtual void add(const std::string& name, const AnyTensor& tensor) = 0;
-  virtual void add(const std::string& name, Index* counter) = 0;
-
- protected:
-  ~OptimizerState() = default;
-};
-
-/// A parameter as a kernel updates it. Small steps would vanish in bfloat16, so its true value
-/// lives in a float master copy.
-template <class T>
-struct Weights {
-  T* value;
-  Wide<T>* master;  // the same memory as `value`, unless T is bfloat16
-
-  HX_KERNEL Wide<T> get(Index i) const { return master[i]; }
-  HX_KERNEL void set(Index i, Wide<T> weight) const {
-    master[i] = weight;
-    if constexpr (!std::same_as<T, Wide<T>>) value[i] = static_cast<T>(weight);
-  }
-};
-
-/// What every optimizer keeps for a parameter.
-template <class B, class T>
-class Trained {
- public:
-  std::string name;
-  Parameter<B, T> parameter;
-  double weight_decay;
-  double lr_scale;
-  Index steps = 0;
-
-  Trained(std::string_view dotted_name, Parameter<B, T> handle, double decay, double scale)
-      : name(dotted_name), parameter(std::move(handle)), weight_decay(decay), lr_scale(scale) {}
-
-  /// Counts as a write. The master copy is renewed if someone else has written, as `load` does.
-  Weights<T> weights() {
-    Tensor<B, T> value = parameter.value();
-    if constexpr (std::same_as<T, Wide<T>>) {
-      T* data = value.mutable_data();
-      return {data, data};
-    } else {
-      Wide<T>* wide = master().mutable_data();
-      T* data = value.mutable_data();
-      version_ = value.version();
-      return {data, wide};
-    }
-  }
-
-  /// The weights at their full precision.
-  Tensor<B, Wide<T>> master() {
-    Tensor<B, T> value = parameter.value();
-    if constexpr (std::same_as<T, Wide<T>>) {
-      return value;
-    } else {
-      if (master_.shape() != value.shape()) master_ = master_.uninitialized(value.shape());
-      if (version_ != value.version())
-        convert<B>(master_.mutable_data(), value.data(), value.size());
-      version_ = value.version();
-      return master_;
-    }
-  }
-
-  HX_COLD void expose(OptimizerState& state, bool with_master = true) {
-    state.add(name + ".steps", &steps);
-    if (with_master && !std::same_as<T, Wide<T>>) state.add(name + ".master", master());
-  }
-
- private:
-  Tensor<B, Wide<T>> master_;
-  std::optional<std::uint64_t> version_;
-};
-
 /// An optimizer's rule over its parameters of one back end and scalar type.
 class Updater {
  public:
@@ -115,56 +42,56 @@ class Updater {
   virtual void expose(OptimizerState& state) = 0;
 };
 
-/// An Updater whose Rule is elementwise, so that one launch covers all its parameters. A Rule is
-/// built for each parameter, holds its moments, and gives each step's kernel body.
-template <class B, class T, class Rule>
-class ElementwiseUpdater final : public Updater {
+/// rule(trained) updates a parameter itself, or returns a kernel body for each of its elements. One
+/// launch then covers all the parameters.
+template <class B, class Trained, class Rule>
+class RuleUpdater final : public Updater {
  public:
-  template <class Options>
-  HX_COLD void add(Trained<B, T> trained, const Options& options) {
-    entries_.emplace_back(std::move(trained), options);
-    launches_ = std::make_unique<Rows<Body>[]>(entries_.size());
+  explicit RuleUpdater(Rule rule) : rule_(std::move(rule)) {}
+
+  HX_COLD void add(Trained trained, double lr_scale) {
+    entries_.emplace_back(std::move(trained), lr_scale);
+    if (launches_.capacity() < entries_.size()) launches_.reserve(2 * entries_.size());
   }
 
   void zero_grad() override {
-    for (auto& [trained, rule] : entries_) trained.parameter.zero_grad();
+    for (auto& entry : entries_) entry.first.parameter.zero_grad();
   }
 
   void step(double lr) override {
-    std::size_t count = 0;
-    for (auto& [trained, rule] : entries_) {
+    launches_.clear();
+    for (auto& [trained, lr_scale] : entries_) {
+      // Also with no gradient yet, so that an expert's first token allocates nothing.
+      if (!trained.parameter.frozen() || trained.parameter.has_grad()) trained.allocate();
       if (!trained.parameter.has_grad()) continue;
+      trained.zero_unused_moments();
       ++trained.steps;
-      launches_[count++] =
-          elements<B>(trained.parameter.size(), rule.body(trained, lr * trained.lr_scale));
+      trained.lr = lr * lr_scale;
+      if constexpr (std::is_void_v<Body>) {
+        rule_(trained);
+      } else {
+        launches_.push_back(elements<B>(trained.parameter.size(), rule_(trained)));
+      }
     }
-    run<B>(RowsBatch<Body>{{launches_.get(), count}});
+    if constexpr (!std::is_void_v<Body>) run<B>(RowsBatch<Elements<B, Body>>{launches_});
   }
 
   HX_COLD void expose(OptimizerState& state) override {
-    for (auto& [trained, rule] : entries_) rule.expose(trained, state);
+    for (auto& entry : entries_) entry.first.expose(state);
   }
 
  private:
-  using Body = Elements<B, typename Rule::Body>;
+  using Body = std::invoke_result_t<Rule&, Trained&>;
 
-  struct Entry {
-    Trained<B, T> trained;
-    Rule rule;
-
-    template <class Options>
-    Entry(Trained<B, T>&& parameter, const Options& options)
-        : trained(std::move(parameter)), rule(trained, options) {}
-  };
-
-  std::list<Entry> entries_;
-  std::unique_ptr<Rows<Body>[]> launches_;
+  Rule rule_;
+  std::list<std::pair<Trained, double>> entries_;
+  std::vector<std::conditional_t<std::is_void_v<Body>, char, Rows<Elements<B, Body>>>> launches_;
 };
 
 }  // namespace detail
 
 /// What all optimizers share. One holds handles to the parameters, never the model, and skips a
-/// parameter that has no gradient: no decay, and no step counted.
+/// parameter that has no gradient: no decay, and no step counted. A frozen one takes no memory.
 class Optimizer {
  public:
   /// Touches no memory: the next backward pass assigns the gradients.
@@ -190,45 +117,95 @@ class Optimizer {
  protected:
   Optimizer(const char* name, double lr) : name_(name) { set_lr(lr); }
 
-  /// add(Trained<B, T>) for each parameter, with its group's settings. `state_values` is how many
-  /// Wide<T> the optimizer keeps for each weight.
-  template <class M, class Options, class Add>
-  HX_COLD void collect(const M& model, const Options& options, double state_values,
-                       const Add& add) {
+  /// choose(name, parameter) for each parameter. It calls `add` with the rule that trains it.
+  template <class M, class Options, class Choose>
+  HX_COLD void collect(const M& model, const Options& options, const Choose& choose) {
     detail::require_rate(name_, "weight_decay", options.weight_decay);
     for (const ParameterGroup& group : options.groups) {
       require(static_cast<bool>(group.matches), name_, ": a parameter group has no `matches`");
       detail::require_rate(name_, "a group's weight_decay", group.weight_decay.value_or(0));
       detail::require_rate(name_, "a group's lr_scale", group.lr_scale);
     }
-    const auto count = static_cast<double>(count_parameters(model));
-    for_each_parameter(
-        model, [&]<class B, class T>(std::string_view name, Parameter<B, T>& parameter) {
-          detail::require_memory<B>("training this model",
-                                    count * (2 * sizeof(T) + state_values * sizeof(Wide<T>)));
-          ParameterGroup settings;
-          for (const ParameterGroup& group : options.groups) {
-            if (!settings.matches && group.matches(name, parameter.shape())) settings = group;
-          }
-          add(detail::Trained<B, T>(name, parameter,
-                                    settings.weight_decay.value_or(options.weight_decay),
-                                    settings.lr_scale));
+    for_each_parameter(model, choose);
+    detail::for_each_parameter_path(
+        model, [&]<class B, class T>(const auto& /*path*/, Parameter<B, T>& /*parameter*/) {
+          detail::require_memory<B>("training this model", bytes_);
         });
   }
 
-  /// The one updater of this type, made on first use.
-  template <class U>
-  U& updater() {
-    for (const auto& existing : updaters_) {
-      if (auto* found = dynamic_cast<U*>(existing.get())) return *found;
+  /// Trains the parameter by the rule, with its group's settings and the named moments.
+  template <class Moment, class B, class T, class Options, class Rule>
+  HX_COLD void add(std::string_view name, const Parameter<B, T>& parameter, const Options& options,
+                   const std::vector<std::string>& moments, const Rule& rule) {
+    using Trained = TrainedParameter<B, T, Moment>;
+    using Updater = detail::RuleUpdater<B, Trained, Rule>;
+    ParameterGroup settings;
+    for (const ParameterGroup& group : options.groups) {
+      if (!settings.matches && group.matches(name, parameter.shape())) settings = group;
     }
-    return static_cast<U&>(*updaters_.emplace_back(std::make_unique<U>()));
+    const std::size_t state = sizeof(T) + (moments.size() + Trained::has_master) * sizeof(Moment);
+    bytes_ += static_cast<double>(parameter.size()) *
+              static_cast<double>(sizeof(T) + (parameter.frozen() ? 0 : state));
+
+    // Parameters with elements in common take turns, since one launch would race on them.
+    const bool alone = !parameter.frozen() &&
+                       overlaps_another(parameter.value().data(), parameter.value().bytes());
+    require(!alone || !Trained::has_master, name_, ": '", name, "' has elements in common with ",
+            "another bfloat16 parameter, so their master weights would undo each other's steps; ",
+            "let both layers hold one Parameter");
+    Updater* updater = nullptr;
+    for (const auto& existing : updaters_) {
+      if (updater == nullptr && !alone) updater = dynamic_cast<Updater*>(existing.get());
+    }
+    if (updater == nullptr)
+      updater =
+          static_cast<Updater*>(updaters_.emplace_back(std::make_unique<Updater>(rule)).get());
+    const double decay = settings.weight_decay.value_or(options.weight_decay);
+    updater->add(Trained(std::string(name), parameter, decay, moments), settings.lr_scale);
   }
 
  private:
+  HX_COLD bool overlaps_another(const void* data, std::size_t bytes) {
+    const auto begin = reinterpret_cast<std::uintptr_t>(data);
+    bool found = false;
+    for (const auto& [first, end] : extents_)
+      found = found || (begin < end && first < begin + bytes);
+    if (bytes > 0) extents_.emplace_back(begin, begin + bytes);
+    return found && bytes > 0;
+  }
+
   const char* name_;
   double lr_ = 0;
+  double bytes_ = 0;  // of weights, gradients and state
+  std::vector<std::pair<std::uintptr_t, std::uintptr_t>> extents_;
   std::vector<std::unique_ptr<detail::Updater>> updaters_;
+};
+
+struct CustomOptimizerOptions {
+  double lr = 1e-3;
+  double weight_decay = 0;  // for the rule to apply
+  std::vector<ParameterGroup> groups{};
+  std::vector<std::string> moments{};  // their names in a checkpoint
+};
+
+/// An optimizer of one's own. Each step calls rule(TrainedParameter<B, T>&) for every parameter
+/// that has a gradient. The rule returns a kernel body(i) for the elements, or updates them itself.
+class CustomOptimizer : public Optimizer {
+ public:
+  using Options = CustomOptimizerOptions;
+
+  template <class M, class Rule>
+  CustomOptimizer(const M& module, const Options& options, Rule rule)
+      : Optimizer("CustomOptimizer", options.lr) {
+    Metadata taken{{"", ""}, {"steps", ""}, {"master", ""}};
+    for (const std::string& moment : options.moments) {
+      require(taken.emplace(moment, "").second, "CustomOptimizer: a moment cannot be called '",
+              moment, "'; the names must differ from each other, and from steps and master");
+    }
+    collect(module, options, [&]<class B, class T>(std::string_view name, Parameter<B, T>& p) {
+      add<Wide<T>>(name, p, options, options.moments, rule);
+    });
+  }
 };
 
 }  // namespace hyperexpert

@@ -17,7 +17,7 @@ namespace detail {
 
 template <class T>
 struct SgdUpdate {
-  Weights<T> weights;
+  MasterWeights<T> weights;
   const T* gradient;
   Wide<T>* velocity;
   Wide<T> lr;
@@ -32,29 +32,19 @@ struct SgdUpdate {
   }
 };
 
-template <class B, class T>
-class SgdRule {
- public:
-  using Body = SgdUpdate<T>;
+struct SgdRule {
+  double momentum;
 
-  SgdRule(const Trained<B, T>& trained, const SGDOptions& options)
-      : velocity_(trained.parameter.shape()), momentum_(options.momentum) {}
-
-  Body body(Trained<B, T>& trained, double lr) {
+  template <class B, class T>
+  SgdUpdate<T> operator()(TrainedParameter<B, T>& p) const {
     using A = Wide<T>;
-    return {trained.weights(),         trained.parameter.grad().data(),
-            velocity_.mutable_data(),  static_cast<A>(lr),
-            static_cast<A>(momentum_), static_cast<A>(trained.weight_decay)};
+    return {p.weights(),
+            p.gradient(),
+            p.moment(0),
+            static_cast<A>(p.lr),
+            static_cast<A>(momentum),
+            static_cast<A>(p.weight_decay)};
   }
-
-  void expose(Trained<B, T>& trained, OptimizerState& state) const {
-    trained.expose(state);
-    state.add(trained.name + ".velocity", velocity_);
-  }
-
- private:
-  Tensor<B, Wide<T>> velocity_;
-  double momentum_;
 };
 
 }  // namespace detail
@@ -67,9 +57,8 @@ class SGD : public Optimizer {
   template <class M>
   explicit SGD(const M& module, const Options& options = {}) : Optimizer("SGD", options.lr) {
     detail::require_fraction("SGD", "momentum", options.momentum);
-    collect(module, options, 1, [&]<class B, class T>(detail::Trained<B, T> trained) {
-      updater<detail::ElementwiseUpdater<B, T, detail::SgdRule<B, T>>>().add(std::move(trained),
-                                                                             options);
+    collect(module, options, [&]<class B, class T>(std::string_view name, Parameter<B, T>& p) {
+      add<Wide<T>>(name, p, options, {"velocity"}, detail::SgdRule{options.momentum});
     });
   }
 };

@@ -17,7 +17,8 @@ class AttentionHead {
   using A = Wide<T>;
 
  public:
-  AttentionHead(const Attention<T>& op, Index head)
+  /// Only `backward` sums over keys, so decoding needs no more scratch as its keys grow.
+  AttentionHead(const Attention<T>& op, Index head, Index summed_keys)
       : op_(op),
         dim_(op.head_dim),
         stride_(op.heads * dim_),
@@ -25,8 +26,8 @@ class AttentionHead {
         query_base_(head / op.heads * op.queries * stride_ + head % op.heads * dim_),
         key_base_(head / op.heads * op.keys * stride_ + head % op.heads * dim_),
         scale_(static_cast<A>(1 / std::sqrt(static_cast<double>(dim_)))),
-        scores_(
-            thread_scratch<AttentionHead, A>(2 * tile_size + (query_tile + 2 * op.keys) * dim_)),
+        scores_(thread_scratch<AttentionHead, A>(2 * tile_size +
+                                                 (query_tile + 2 * summed_keys) * dim_)),
         weights_(thread_scratch<Attention<T>, T>(2 * tile_size)) {}
 
   void forward() const {
@@ -43,9 +44,9 @@ class AttentionHead {
         dots(tile, op_.q, op_.k, scores_);
         vectorised([&] {
           for (Index row = 0; row < rows; ++row) {
-            const A fade = softmax_row(tile, row, highest[row], total[row]);
+            const A rescale = softmax_row(tile, row, highest[row], total[row]);
             A* sum = out + row * dim_;
-            if (tile.left > 0) Team::for_each(dim_, [=](Index i) { sum[i] *= fade; });
+            if (tile.left > 0) Team::for_each(dim_, [=](Index i) { sum[i] *= rescale; });
           }
         });
         add_to_queries(tile, weights_, op_.v, out);
@@ -140,16 +141,16 @@ class AttentionHead {
     return round_up(seen, Team::lanes);
   }
 
-  /// Adds a row of scores to its running softmax. Returns the factor by which earlier sums fade.
+  /// Adds a row of scores to its running softmax. Returns the factor by which earlier sums shrink.
   HX_INLINE A softmax_row(const Tile& tile, Index row, A& highest, A& total) const {
     A* scores = scores_ + row * tile.width;
     T* weights = weights_ + row * tile.width;
     const Index count = hide(tile, row, scores, -infinity<A>);
     const A scale = scale_;
     const A top = std::max(highest, Team::max(count, [=](Index i) { return scores[i]; }));
-    const A fade = tile.left > 0 ? exponential(scale * (highest - top)) : 0;
+    const A rescale = tile.left > 0 ? exponential(scale * (highest - top)) : 0;
     highest = top;
-    total = total * fade + Team::sum(count, [=](Index i) {
+    total = total * rescale + Team::sum(count, [=](Index i) {
               return scores[i] = exponential(scale * (scores[i] - top));
             });
 
@@ -161,7 +162,7 @@ class AttentionHead {
     }
     Team::for_each(count, [=](Index i) { weights[i] = static_cast<T>(scores[i]); });
     std::fill(weights + count, weights + tile.width, T{});
-    return fade;
+    return rescale;
   }
 
   /// With p the softmax and f the mask: the weights are p f, and d score = p (f dw − d_out · out).
@@ -217,12 +218,12 @@ class AttentionHead {
 };
 
 template <class T, class F>
-void for_each_head(const Attention<T>& op, const F& f) {
+void for_each_head(const Attention<T>& op, Index summed_keys, const F& f) {
   const Index heads = op.batch * op.heads;
   const Index threads = threads_for(heads * op.queries * op.keys * op.head_dim, Index{1} << 16);
   parallel_for(threads, [&](Index thread) {
     for (Index head = heads * thread / threads; head < heads * (thread + 1) / threads; ++head) {
-      f(AttentionHead<T>(op, head));
+      f(AttentionHead<T>(op, head, summed_keys));
     }
   });
 }
@@ -232,14 +233,15 @@ void for_each_head(const Attention<T>& op, const F& f) {
 template <class T>
 struct Kernel<detail::Attention<T>, EigenCpu> {
   static void run(const detail::Attention<T>& op) {
-    detail::cpu::for_each_head(op, [](const auto& head) { head.forward(); });
+    detail::cpu::for_each_head(op, 0, [](const auto& head) { head.forward(); });
   }
 };
 
 template <class T>
 struct Kernel<detail::AttentionGradient<T>, EigenCpu> {
   static void run(const detail::AttentionGradient<T>& op) {
-    detail::cpu::for_each_head(op.forward, [&](const auto& head) { head.backward(op); });
+    detail::cpu::for_each_head(op.forward, op.forward.keys,
+                               [&](const auto& head) { head.backward(op); });
   }
 };
 

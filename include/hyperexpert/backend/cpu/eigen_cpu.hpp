@@ -1,17 +1,17 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <cstddef>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
-#include "hyperexpert/core/backend.hpp"
+#include "hyperexpert/backend/cpu/cgroup.hpp"
+#include "hyperexpert/core/storage.hpp"
 
 namespace hyperexpert {
 
@@ -20,9 +20,9 @@ struct EigenCpu {
   static constexpr bool is_host = true;
   static constexpr Index chunk = 8192;
 
+  /// The machine's, or less in a container or a batch job.
   static std::size_t total_memory() {
-    return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) *
-           static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    return detail::cpu::usable_memory(detail::cpu::cgroup_limits());
   }
 
   /// Large blocks ask for huge pages: a product walks thousands of rows at once, more 4 KiB pages
@@ -69,18 +69,14 @@ namespace detail::cpu {
 /// The calling thread's scratch for one purpose, named by the tag. It only grows.
 template <class Tag, class T>
 T* thread_scratch(Index count) {
-  struct Buffer {
-    void* data = nullptr;
-    Index count = 0;
-    ~Buffer() { EigenCpu::release(data); }
-  };
-  thread_local Buffer buffer;
-  if (buffer.count < count) {
-    void* larger = EigenCpu::allocate(static_cast<std::size_t>(count) * sizeof(T));
-    EigenCpu::release(std::exchange(buffer.data, larger));
-    buffer.count = count;
+  thread_local std::optional<Storage<EigenCpu>> buffer;
+  thread_local Index room = -1;
+  if (room < count) {
+    room = -1;
+    buffer.emplace(static_cast<std::size_t>(count) * sizeof(T));
+    room = count;
   }
-  return static_cast<T*>(buffer.data);
+  return static_cast<T*>(buffer->data());
 }
 
 }  // namespace detail::cpu

@@ -4,7 +4,6 @@
 // block of b stays in L2 while strips of six rows of a pass over it, and a tile of c stays in
 // registers for a whole block of k. The large operand, the weights, is read from memory once.
 
-#include "hyperexpert/backend/cpu/eigen_cpu.hpp"
 #include "hyperexpert/backend/cpu/pack.hpp"
 #include "hyperexpert/backend/cpu/product_parts.hpp"
 
@@ -112,7 +111,7 @@ class PackedProduct {
 
   explicit PackedProduct(const Product<T, Out>& p)
       : p_(p),
-        b_(thread_scratch<Strip, float>(b_size + a_size + sums_size)),
+        b_(product_scratch<float, b_size + a_size + sums_size>()),
         a_(b_ + b_size),
         sums_(a_ + a_size) {}
 

@@ -2,11 +2,21 @@
 
 // What the product kernels share: cutting a product into blocks, and writing finished sums.
 
+#include "hyperexpert/backend/cpu/eigen_cpu.hpp"
 #include "hyperexpert/backend/cpu/isa.hpp"
 #include "hyperexpert/backend/cpu/team.hpp"
 #include "hyperexpert/core/primitives.hpp"
 
 namespace hyperexpert::detail::cpu {
+
+/// All kernels share one buffer, so that a step which is the first to need one of them, as when an
+/// expert gets few tokens, allocates nothing. Pages that are not touched cost nothing.
+template <class A, Index Count>
+A* product_scratch() {
+  constexpr Index bytes = Index{9} << 20;
+  static_assert(Count * Index{sizeof(A)} <= bytes);
+  return reinterpret_cast<A*>(thread_scratch<Factor<void>, std::byte>(bytes));
+}
 
 /// The factor from (row, column) on, counted as the product reads it.
 template <class T>

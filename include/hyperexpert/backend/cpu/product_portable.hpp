@@ -4,7 +4,6 @@
 // bfloat16 sums at every step, and one layout means that one Eigen product is compiled, not four.
 
 #include "hyperexpert/backend/cpu/eigen.hpp"
-#include "hyperexpert/backend/cpu/eigen_cpu.hpp"
 #include "hyperexpert/backend/cpu/product_parts.hpp"
 
 namespace hyperexpert::detail::cpu {
@@ -38,7 +37,7 @@ void portable_product(const Product<T, Out>& whole) {
   using A = Wide<T>;
   constexpr Index side = 512;
   constexpr Index depth = 256;
-  A* sums = thread_scratch<Panel<A>, A>(side * (side + 2 * depth));
+  A* sums = product_scratch<A, side*(side + 2 * depth)>();
   A* a_panel = sums + side * side;
   A* b_panel = a_panel + side * depth;
 

@@ -1,20 +1,32 @@
 #pragma once
 
+#include <cstdlib>
 #include <exception>
 
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
+#include "hyperexpert/backend/cpu/cgroup.hpp"
 #include "hyperexpert/core/error.hpp"
 #include "hyperexpert/core/scalar.hpp"
 
 namespace hyperexpert {
+namespace detail::cpu {
 
-/// The threads that the calling thread's ops use: OpenMP's count, or 1 without it.
-inline int cpu_threads() {
+inline thread_local bool threads_were_set = false;
+
+}  // namespace detail::cpu
+
+/// The threads that the calling thread's ops use: OpenMP's count, or 1 without it. Unless someone
+/// has chosen it, that is the cores that the process may run on, up to its cgroup's quota.
+HX_OUTLINE int cpu_threads() {
 #ifdef _OPENMP
-  return omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
+  if (omp_in_parallel() != 0) return 1;
+  static const int by_default = std::getenv("OMP_NUM_THREADS") ? 0 : omp_get_num_procs();
+  const int count = omp_get_max_threads();
+  if (count != by_default || detail::cpu::threads_were_set) return count;
+  return detail::cpu::usable_cores(count, detail::cpu::cgroup_limits());
 #else
   return 1;
 #endif
@@ -25,6 +37,7 @@ inline void set_cpu_threads(int count) {
   require(count > 0, "set_cpu_threads: the count must be at least 1, but is ", count);
 #ifdef _OPENMP
   omp_set_num_threads(count);
+  detail::cpu::threads_were_set = true;
 #endif
 }
 
@@ -34,9 +47,9 @@ namespace detail::cpu {
 HX_OUTLINE void run_tasks(Index count, void (*task)(const void* context, Index i, Index count),
                           const void* context) {
 #ifdef _OPENMP
-  if (count > 1 && cpu_threads() > 1) {
+  if (const int threads = count > 1 ? cpu_threads() : 1; threads > 1) {
     std::exception_ptr failure;
-#pragma omp parallel for schedule(static, 1)
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
     for (Index i = 0; i < count; ++i) {
       try {
         task(context, i, count);

@@ -103,11 +103,11 @@ struct AttendTile {
         const A score = at.sees(query, key) ? weights[r] * at.scale() : -infinity<A>;
         const A highest = across_warp(Larger{}(top[r], score), Larger{});
         const A base = highest == -infinity<A> ? 0 : highest;  // ∞ − ∞ is not a number
-        const A fade = exponential(top[r] - base);
+        const A rescale = exponential(top[r] - base);
         const A weight = exponential(score - base);
         top[r] = highest;
-        total[r] = total[r] * fade + weight;
-        for (auto& columns : out) columns[r] *= fade;
+        total[r] = total[r] * rescale + weight;
+        for (auto& columns : out) columns[r] *= rescale;
         weights[r] = weight * at.kept(query, key);
       }
       tiles.add_rows(out, weights, at.of(op.v, op.keys), first_key, at.left);
