@@ -2,7 +2,7 @@
 // trained on the teacher's activations; here it meets those of the experts before it.
 
 #include <filesystem>
-#include <hyperexpert/train/step_guard.hpp>
+#include <hyperexpert/train/loop.hpp>
 #include <iostream>
 #include <string>
 

@@ -1,6 +1,6 @@
 // Trains a MicroDeepSeek on the bytes of a text file.
 
-#include <hyperexpert/train/step_guard.hpp>
+#include <hyperexpert/train/loop.hpp>
 #include <iostream>
 #include <string>
 

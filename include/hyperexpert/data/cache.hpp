@@ -10,11 +10,74 @@
 #include <utility>
 #include <vector>
 
+#include "hyperexpert/backend/cpu.hpp"
 #include "hyperexpert/data/layer_folders.hpp"
-#include "hyperexpert/data/shard.hpp"
+#include "hyperexpert/io/npy.hpp"
+#include "hyperexpert/io/safetensors.hpp"
 
 namespace hyperexpert {
 namespace detail {
+
+/// A shard's x or y.
+struct ShardSide {
+  std::string source;  // for messages
+  Shape shape;
+  std::function<void(Index first_row, Index count, float* out)> read;
+};
+
+/// Some rows of a cache, while they are open.
+struct Shard {
+  ShardSide x;
+  ShardSide y;
+  std::optional<Safetensors> file{};
+
+  /// The shard's rows where sequences start.
+  std::vector<Index> offsets() const {
+    require(file && file->contains("offsets"), x.source,
+            " has no tensor offsets, the rows where its sequences start, which `chunk` needs; "
+            "capture writes safetensors shards that have it");
+    std::vector<Index> rows = file->read<EigenCpu, Index>("offsets").to_vector();
+    const Index count = x.shape.rows();
+    for (Index least = 0; const Index row : rows) {
+      require(least <= row && row <= count, x.source, ": its offsets must ascend within its ",
+              count, " rows, but ", row, " is outside [", least, ", ", count, "]");
+      least = row;
+    }
+    return rows;
+  }
+};
+
+inline ShardSide side_of(const Tensor<EigenCpu, float>& tensor) {
+  return {"the cache in memory", tensor.shape(), [tensor](Index first, Index count, float* out) {
+            const Index width = tensor.shape().width();
+            std::copy_n(tensor.data() + first * width, count * width, out);
+          }};
+}
+
+inline ShardSide side_of(const std::filesystem::path& path, const NpyOptions& options) {
+  const Npy npy(path, options);
+  return {path.string(), npy.shape(),
+          [npy](Index first, Index count, float* out) { npy.read_rows(first, count, out); }};
+}
+
+inline ShardSide side_of(const Safetensors& file, const char* lower, const char* upper) {
+  require(!file.contains(lower) || !file.contains(upper), file.path(), " has both ", lower, " and ",
+          upper, ": keep one");
+  require(file.contains(lower) || file.contains(upper), file.path(), " has no tensor ", lower,
+          ": a shard needs the block's input x and its output y");
+  const StoredTensor& tensor = stored(file, file.contains(lower) ? lower : upper);
+  return {file.path(), tensor.shape, [tensor](Index first, Index count, float* out) {
+            tensor.read_rows(DType::fp32, first, count, out);
+          }};
+}
+
+inline bool is_shard(const Safetensors& file) {
+  return file.contains("x") || file.contains("X") || file.contains("y") || file.contains("Y");
+}
+
+inline Shard open_shard(const Safetensors& file) {
+  return {side_of(file, "x", "X"), side_of(file, "y", "Y"), file};
+}
 
 /// By its bits, which also holds under -ffast-math.
 HX_KERNEL bool is_finite(float value) {
@@ -126,6 +189,11 @@ struct Tokens {
   Index width = 0;
   std::vector<float> x{};
   std::vector<float> y{};
+
+  /// x, y or other values of their shape, as an Eigen array.
+  auto table(const std::vector<float>& values) const {
+    return Eigen::Map<const RowMajorMatrix<float>>(values.data(), rows, width).array();
+  }
 };
 
 /// Reads a cache, which must outlive it, with one shard open at a time. Use one for each thread.

@@ -18,6 +18,11 @@ struct Errors {
   double median = 0;     // the median over tokens of that ratio, where y is not x
 };
 
+inline void to_json(nlohmann::ordered_json& record, const Errors& errors) {
+  record = {{"rel_mse", errors.rel_mse}, {"pooled", errors.pooled}};
+  record.update({{"median", errors.median}, {"per_token", errors.per_token}});
+}
+
 namespace detail {
 
 /// The value with this fraction of the others below it, between two if need be. It reorders them.
@@ -48,17 +53,13 @@ inline Errors measure_errors(const Cache& cache, std::span<const Index> rows,
     const std::vector<float> predicted = predict(tokens);
     require(predicted.size() == tokens.x.size(), "measure_errors: the predictor gave ",
             predicted.size(), " values for ", tokens.rows, " rows of width ", tokens.width);
-    for (std::size_t at = 0; at < predicted.size();) {
-      double error = 0;
-      double output = 0;
-      double change = 0;
-      for (Index i = 0; i < tokens.width; ++i, ++at) {
-        const double y = tokens.y[at];
-        const double wanted = y - tokens.x[at];
-        error += (predicted[at] - wanted) * (predicted[at] - wanted);
-        output += y * y;
-        change += wanted * wanted;
-      }
+    for (Index row = 0; row < tokens.rows; ++row) {
+      const auto of = [&](const auto& all) {
+        return tokens.table(all).row(row).template cast<double>();
+      };
+      const double error = (of(predicted) - (of(tokens.y) - of(tokens.x))).square().sum();
+      const double output = of(tokens.y).square().sum();
+      const double change = (of(tokens.y) - of(tokens.x)).square().sum();
       errors += error;
       outputs += output;
       changes += change;

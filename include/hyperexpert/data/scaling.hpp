@@ -111,14 +111,12 @@ struct Scaling {
   }
 
   void measure_tokens(const Tokens& sample) {
-    std::vector<double> outputs(static_cast<std::size_t>(sample.rows));
-    std::vector<double> changes(outputs.size());
-    for (std::size_t row = 0, at = 0; row < outputs.size(); ++row) {
-      for (Index i = 0; i < sample.width; ++i, ++at) {
-        const double y = sample.y[at];
-        outputs[row] += y * y;
-        changes[row] += (y - sample.x[at]) * (y - sample.x[at]);
-      }
+    std::vector<double> outputs;
+    std::vector<double> changes;
+    for (Index row = 0; row < sample.rows; ++row) {
+      const auto y = sample.table(sample.y).row(row).cast<double>();
+      outputs.push_back(y.square().sum());
+      changes.push_back((y - sample.table(sample.x).row(row).cast<double>()).square().sum());
     }
     const double unit =
         rescales ? detail::positive_median(changes) / static_cast<double>(sample.width) : 1;
@@ -133,28 +131,21 @@ struct Scaling {
 
   void measure_outlier_gap(const Tokens& sample) {
     constexpr double far = 10;
-    const std::size_t d = input.size();
-    const std::vector<float> origin(d);
-    const auto distance = [&](const float* a, const float* b) {
-      double sum = 0;
-      for (std::size_t i = 0; i < d; ++i) sum += std::pow(double{input[i]} * (a[i] - b[i]), 2);
-      return std::sqrt(sum);
-    };
-    std::vector<double> sizes;
-    for (std::size_t at = 0; at < sample.x.size(); at += d) {
-      sizes.push_back(distance(&sample.x[at], origin.data()));
-    }
+    const Eigen::Map<const Eigen::RowVectorXf> scales(input.data(), sample.width);
+    const RowMajorMatrix<float> u = sample.table(sample.x).rowwise() * scales.array();
+    std::vector<double> sizes(static_cast<std::size_t>(sample.rows));
+    for (Index row = 0; double& size : sizes) size = u.row(row++).norm();
     const double typical = detail::positive_median(sizes);
-    std::vector<const float*> huge;
-    for (std::size_t row = 0; row < sizes.size() && huge.size() < 64; ++row) {
-      if (sizes[row] > far * typical) huge.push_back(&sample.x[row * d]);
+    std::vector<Index> huge;
+    for (Index row = 0; row < sample.rows && huge.size() < 64; ++row) {
+      if (u.row(row).norm() > far * typical) huge.push_back(row);
     }
     if (huge.size() < 3) return;
     std::vector<double> gaps;
-    for (const float* token : huge) {
+    for (const Index token : huge) {
       double& gap = gaps.emplace_back(HUGE_VAL);
-      for (const float* other : huge) {
-        if (other != token) gap = std::min(gap, distance(token, other) / typical);
+      for (const Index other : huge) {
+        if (other != token) gap = std::min(gap, (u.row(token) - u.row(other)).norm() / typical);
       }
     }
     if (const double gap = detail::quantile(gaps, 0.5); gap > far) outlier_gap = gap;

@@ -7,11 +7,20 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/distill/layers.hpp"
-#include "hyperexpert/distill/recipe.hpp"
 #include "hyperexpert/distill/scaled_students.hpp"
+#include "hyperexpert/distill/students.hpp"
 
 namespace hyperexpert::detail {
+
+/// A layer that this process works on.
+struct LayerJob {
+  std::size_t index;  // among the job's layers
+  std::string name;
+  Cache cache;
+  RunFolder folder;
+
+  std::string label() const { return name.empty() ? "expert" : name; }
+};
 
 /// A layer's candidates, ready to train. Every rank builds the same weights from the seed.
 template <class B, class T>
@@ -20,6 +29,7 @@ struct LayerStudents {
 
   Scaling scaling;
   double damping;  // the generated term grows as x³ and the base as x: this keeps them level
+  std::vector<std::string> names;
   Students students;
   Fitting<B, T, Students> fitting;
 
@@ -28,13 +38,13 @@ struct LayerStudents {
       : scaling(cache),
         damping(options.normalize ? 1 : 1 / scaling.outlier_gap),
         students(fresh(candidates, options)),
-        fitting(students, cache, scaling, recipe(candidates, damping, options),
-                names_of(candidates)) {}
+        fitting(students, cache, scaling, recipe(candidates, damping, options), names) {}
 
  private:
-  Students fresh(const std::vector<Candidate>& candidates, const DistillOptions& options) const {
+  Students fresh(const std::vector<Candidate>& candidates, const DistillOptions& options) {
     Students all;
     for (const auto& [name, sizes, dense] : candidates) {
+      names.push_back(name);
       Rng rng(options.seed);
       if (dense || options.base_only) {
         all.models.emplace_back(DenseMlp<B, T>(sizes.d, sizes.b, sizes.normalize, rng));
@@ -46,12 +56,6 @@ struct LayerStudents {
       all.models.emplace_back(std::move(student));
     }
     return all;
-  }
-
-  static std::vector<std::string> names_of(const std::vector<Candidate>& candidates) {
-    std::vector<std::string> names(candidates.size());
-    for (std::size_t i = 0; i < names.size(); ++i) names[i] = candidates[i].name;
-    return names;
   }
 };
 
@@ -88,7 +92,7 @@ bool distill_layer(const LayerJob& layer, const std::vector<Candidate>& candidat
   const auto keep = [&](const std::string& name, std::size_t i) {
     std::visit([&](const auto& student) { save(file_of(root, name, layer.name), student.expert); },
                run.students.models[i]);
-    Record record = record_of(errors[i]);
+    Record record = errors[i];
     record["parameters"] = candidates[i].parameters();
     const Sizes& sizes = candidates[i].sizes;
     if (!candidates[i].dense) record.update({{"c", sizes.c}, {"r", sizes.r}});

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "hyperexpert/distill/fitting.hpp"
+#include "hyperexpert/distill/fit.hpp"
 
 namespace hyperexpert {
 

@@ -1,4 +1,4 @@
 #pragma once
 
 // Forwards an include path of release 0.1.
-#include "hyperexpert/data/shard.hpp"
+#include "hyperexpert/data/cache.hpp"

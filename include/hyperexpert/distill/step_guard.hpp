@@ -1,4 +1,4 @@
 #pragma once
 
 // Forwards an include path of release 0.1.
-#include "hyperexpert/train/step_guard.hpp"
+#include "hyperexpert/train/loop.hpp"
