@@ -44,6 +44,12 @@ def replacement(model: PreTrainedModel, index: int) -> nn.Module | None:
     return last.get_submodule("change") if type(last).__name__ == Adapter.__name__ else last
 
 
+def replacements(model: PreTrainedModel) -> dict[int, nn.Module]:
+    """By layer."""
+    found = {index: replacement(model, index) for index in range(len(decoder_layers(model)))}
+    return {index: module for index, module in found.items() if module is not None}
+
+
 def replace_block(model: PreTrainedModel, index: int, change: nn.Module) -> dict[str, object]:
     """Makes the layer's block Y = X + change(X), and returns the attributes that it displaced.
 

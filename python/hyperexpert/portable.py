@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from .block import Block
 from .families import Family, decoder_layers, family_of
-from .layers import layer_of, replacement, set_attributes
+from .layers import layer_of, replacements, set_attributes
 from .weights import check_fits, read_block, write_block
 
 
@@ -43,8 +43,7 @@ def make_portable(model: PreTrainedModel, blocks: dict[int, Block]) -> PreTraine
     Where one config cannot describe every layer, this raises ValueError and changes nothing.
     """
     family, layers = family_of(model.config), decoder_layers(model)
-    placed = (index for index in range(len(layers)) if replacement(model, index) is not None)
-    changed = {index: read_block(model, index) for index in placed if index not in blocks} | blocks
+    changed = {i: read_block(model, i) for i in replacements(model) if i not in blocks} | blocks
     try:
         changed = {index: renumbered(block) for index, block in changed.items()}
         kept = {i: read_block(model, i) for i in range(len(layers)) if i not in changed}

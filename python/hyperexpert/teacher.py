@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -17,16 +18,30 @@ from transformers import (
 )
 
 from .families import decoder_layers, family_of
+from .files import check_finished
+from .layers import replacements
+from .modeling_hyperexpert import ShrunkForCausalLM, check_complete, description_of
 
 OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice")
 SIGNS_PER_MATRIX = 1 << 16
 
 
+def _whole_config(name: str | Path) -> Any:
+    named_as_path = isinstance(name, Path) or name.startswith(("/", ".")) or Path(name).is_file()
+    if not name or (named_as_path and not Path(name).is_dir()):
+        raise ValueError(f"there is no model folder {name or 'with an empty name'}")
+    check_finished(Path(name))
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, StrictDataclassError, TypeError) as error:
+        # transformers calls a file "not valid JSON", and leaves out where and why.
+        cause = error.__context__ if isinstance(error.__context__, ValueError) else error
+        raise ValueError(f"cannot read the config.json of {name}: {cause}") from error
+
+
 def load_config(name: str | Path) -> PreTrainedConfig:
     """The text model's config. It refuses what we cannot shrink before any weight is fetched."""
-    if not str(name) or (str(name).startswith(("/", ".")) and not Path(name).is_dir()):
-        raise ValueError(f"there is no model folder {name or 'with an empty name'}")
-    whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    whole = _whole_config(name)
     config: PreTrainedConfig = whole.get_text_config()
     kind = (whole.architectures or [whole.model_type])[0]
     if (
@@ -50,14 +65,17 @@ def usable_device(device: str | torch.device) -> torch.device:
 def load_model(
     name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype | str = "auto"
 ) -> PreTrainedModel:
-    """The model, by default in its checkpoint's dtype, ready for inference."""
+    """A stock or a shrunk model for inference, by default in its checkpoint's dtype.
+
+    No code from the model's folder is run.
+    """
     target = usable_device(device)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loader: Any = ShrunkForCausalLM if description_of(_whole_config(name)) else AutoModelForCausalLM
+    loaded = loader.from_pretrained(
         name, dtype=dtype, output_loading_info=True, trust_remote_code=False
     )
     model: PreTrainedModel = loaded[0]
-    if missing := sorted(loaded[1]["missing_keys"]):
-        raise ValueError(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
+    check_complete(name, loaded[1])
     model.config.output_router_logits = False  # Their loss is for training, and needs every router.
     module: torch.nn.Module = model
     module.to(target).eval()
@@ -78,6 +96,13 @@ def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -
 def fingerprint(model: PreTrainedModel) -> str:
     """Names the decoder layers' weights, whatever the model's path, name or dtype."""
     return fingerprint_of(decoder_layers(model).parameters())
+
+
+def teacher_of(model: PreTrainedModel) -> str | None:
+    """The fingerprint from before any block was replaced, or None if nobody noted it then."""
+    return (
+        getattr(model, "teacher_fingerprint", None) if replacements(model) else fingerprint(model)
+    )
 
 
 def fingerprint_of(tensors: Iterable[Tensor]) -> str:

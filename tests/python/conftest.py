@@ -4,9 +4,21 @@ import random
 
 import pytest
 import torch
+import transformers as hf
 from tiny import LAYOUTS, save_teacher, tiny_model
 
 torch.set_num_threads(1)
+hf.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _modules_cache(tmp_path_factory):
+    """Keeps the code of the tests' model folders out of the user's cache."""
+    folder = str(tmp_path_factory.mktemp("modules"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_MODULES_CACHE", folder)
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", folder)
+        yield
 
 
 @pytest.fixture(params=LAYOUTS)

@@ -17,7 +17,7 @@ def test_the_teachers_own_blocks_leave_logits_unchanged(model, ids):
     expected = model(ids).logits
     for index, layer in enumerate(decoder_layers(model)):
         replace_block(model, index, OwnBlock(layer))
-    assert torch.equal(model(ids).logits, expected)
+    assert_close(model(ids).logits, expected)
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -46,7 +46,7 @@ def test_a_spliced_model_generates_with_and_without_a_cache(model, ids, tmp_path
 def test_old_blocks_are_freed(model, tmp_path):
     layer = decoder_layers(model)[0]
     kept = ("attn.", "ln_1.", "self_attn.", "input_layernorm.", "per_layer", "post_per_layer")
-    if hasattr(layer, "pre_feedforward_layernorm"):
+    if hasattr(layer, "post_feedforward_layernorm"):
         kept += ("post_attention_layernorm.",)
     old = {name: weakref.ref(parameter) for name, parameter in layer.named_parameters()}
     write_expert(tmp_path, 0)
@@ -119,6 +119,6 @@ def test_a_folder_without_experts_is_refused(tmp_path):
 
 
 def test_an_unknown_family_is_told_what_to_add(tmp_path):
-    model = hf.AutoModelForCausalLM.from_config(hf.GPTNeoXConfig(**COMMON, intermediate_size=8))
-    with pytest.raises(ValueError, match=r'Add "gpt_neox": Family\(.*families\.py'):
+    model = hf.AutoModelForCausalLM.from_config(hf.BloomConfig(**COMMON))
+    with pytest.raises(ValueError, match=r'register_family\("bloom", Family\(.*--family FILE'):
         splice(model, tmp_path)

@@ -1,0 +1,146 @@
+"""GemmaHyperExpert in PyTorch, and the expert files that it shares with the C++ library.
+
+It imports nothing of ours, so a copy of this one file is enough to run an expert.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+FORMAT_VERSION = 1
+NORMALIZE_EPS = 1e-5
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+class GemmaHyperExpert(nn.Module):
+    """y = x + base(u) + V gelu(U u), with U [r, d] and V [d, r] generated from gelu(enc(u)).
+
+    u is x or, with `normalize`, x * input_scale brought to an RMS of 1. A fresh expert is the
+    identity. It computes in the dtype of its weights and answers in the dtype of x.
+    """
+
+    input_scale: Tensor | None
+
+    def __init__(self, d: int, c: int, r: int, b: int, *, normalize: bool = False) -> None:
+        super().__init__()
+        self.d, self.c, self.r, self.b = d, c, r, b
+        self.enc = nn.Linear(d, c)
+        self.g_u = nn.Linear(c, r * d, bias=False)
+        self.g_v = nn.Linear(c, d * r, bias=False)
+        self.b_fc = nn.Linear(d, b)
+        self.b_proj = nn.Linear(b, d)
+        self.register_buffer("input_scale", torch.ones(d) if normalize else None)
+        for name, parameter in self.named_parameters():
+            if name in ("enc.weight", "g_u.weight", "b_fc.weight"):
+                nn.init.normal_(parameter, std=0.02)
+            else:
+                nn.init.zeros_(parameter)
+
+    def base(self, x: Tensor) -> Tensor:
+        """The dense branch's share of forward(x): b_proj(gelu(b_fc(u)))."""
+        return self._dense(self._branch_input(x)).to(x.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.change(x)
+
+    def change(self, x: Tensor) -> Tensor:
+        """What the expert adds to x."""
+        u = self._branch_input(x).reshape(-1, self.d)
+        z = gelu_tanh(self.enc(u))
+        # Neither U nor V is formed: g_u's weight is read as [r, d, c], and g_v's as [d, r * c].
+        h = gelu_tanh(torch.stack([(u @ g * z).sum(1) for g in self.g_u.weight.split(self.d)], 1))
+        outer = (h[:, :, None] * z[:, None]).flatten(1)
+        generated = functional.linear(outer, self.g_v.weight.reshape(self.d, -1))
+        return (self._dense(u) + generated).view(x.shape).to(x.dtype)
+
+    def _dense(self, u: Tensor) -> Tensor:
+        out: Tensor = self.b_proj(gelu_tanh(self.b_fc(u)))
+        return out
+
+    def _branch_input(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.d,):
+            raise ValueError(f"the expert has d = {self.d}, but x has shape {list(x.shape)}")
+        if self.input_scale is not None:
+            # At least fp32: the squares of real activations overflow fp16.
+            scaled = x.to(torch.promote_types(x.dtype, torch.float32)) * self.input_scale
+            x = functional.rms_norm(scaled, (self.d,), eps=NORMALIZE_EPS)
+        return x.to(self.enc.weight.dtype)
+
+
+def load_expert(path: str | Path) -> GemmaHyperExpert:
+    """The expert in a safetensors file, in the file's dtype, sized by its tensors' shapes."""
+    try:
+        with safe_open(path, "pt") as file:
+            version = int((file.metadata() or {}).get("format_version", FORMAT_VERSION))
+        if version > FORMAT_VERSION:
+            raise ValueError(f"its format_version is {version}, newer than {FORMAT_VERSION}")
+        state = load_file(path)
+        if mark := next((name for name in state if name.startswith("chunk_")), None):
+            raise ValueError(
+                f"it is chunked ({mark}), and only the C++ library runs chunked experts; "
+                "for PyTorch, run distill without --chunk"
+            )
+        c, d = state["enc.weight"].shape
+        r, b = len(state["g_u.weight"]) // d, len(state["b_fc.weight"])
+        with torch.device("meta"):
+            expert = GemmaHyperExpert(d, c, r, b, normalize="input_scale" in state)
+        # Copies, so that the expert does not change when its memory-mapped file does.
+        expert.load_state_dict({name: t.clone() for name, t in state.items()}, assign=True)
+    except KeyError as missing:
+        raise ValueError(f"{path} is not an expert: it has no tensor {missing}") from missing
+    except (SafetensorError, RuntimeError, ValueError) as error:
+        raise ValueError(f"cannot read an expert from {path}: {error}") from error
+    return expert
+
+
+def save_expert(path: str | Path, expert: GemmaHyperExpert) -> None:
+    """Writes the state dict, with the sizes as metadata."""
+    sizes = {"d": expert.d, "c": expert.c, "r": expert.r, "b": expert.b}
+    metadata = {"format": "pt", "format_version": FORMAT_VERSION, **sizes}
+    save_tensors(Path(path), expert.state_dict(), {k: str(v) for k, v in metadata.items()})
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Writes a safetensors file atomically: readers see all of it or none."""
+    with atomic_path(path) as partial:
+        save_file(tensors, partial, metadata)
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which takes the place of `path` once it is whole and on the disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode  # The umask's choice, which safetensors would make 0600.
+        yield partial
+        partial.chmod(mode)
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    if os.name != "posix":  # Windows syncs neither a folder nor a file that is open for reading.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The programs that examples/pytorch/ forwards to. None needs the compiled engine."""
