@@ -141,7 +141,7 @@ class Router(nn.Module):
         scores = logits.softmax(-1) if form.scores == "softmax" else logits.sigmoid()
         ranks = scores if self.selection_bias is None else scores + self.selection_bias
         if form.top_groups < form.groups:
-            grouped = ranks.unflatten(1, (form.groups, -1))
+            grouped = torch.unflatten(ranks, 1, (form.groups, -1))
             best = grouped.topk(form.group_best).values.sum(2).topk(form.top_groups).indices
             closed = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
             ranks = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
@@ -234,8 +234,8 @@ class Block(nn.Module):
     def _routed(self, x: Tensor, u: Tensor) -> Tensor:
         read, weights, chosen = self.route(x, u)
         out = torch.zeros_like(u)
-        numbers, counts = chosen.unique(return_counts=True)
-        by_expert = chosen.flatten().argsort(stable=True).split(counts.tolist())
+        numbers, counts = torch.unique(chosen, return_counts=True)
+        by_expert = torch.split(chosen.flatten().argsort(stable=True), counts.tolist())
         for name, slots in zip(map(str, numbers.tolist()), by_expert, strict=True):
             if name in self.experts:
                 tokens = slots // self.form.top_k
@@ -249,7 +249,8 @@ class Block(nn.Module):
         g_u, g_v = self.get_parameter("g_u.weight"), self.get_parameter("g_v.weight")
         n = functional.rms_norm(_wide(u), (d,), eps=GENERATOR_EPS).to(g_u.dtype)
         z = gelu(self.part("enc", n))
-        h = gelu(torch.stack([(functional.linear(n, g.T) * z).sum(1) for g in g_u.split(d)], 1))
+        a = [(functional.linear(n, g.T) * z).sum(1) for g in torch.split(g_u, d)]
+        h = gelu(torch.stack(a, 1))
         return functional.linear((h[:, :, None] * z[:, None]).flatten(1), g_v.reshape(d, -1))
 
     def parameters_per_token(self) -> int:

@@ -167,7 +167,7 @@ def load_families(path: str | Path) -> None:
 
 def family_from(entry: dict[str, Any]) -> Family:
     """From JSON's values. What the entry leaves out comes from the family that it is `like`."""
-    changes = {name: tuple(v) if isinstance(v, list) else v for name, v in entry.items()}
+    changes: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
     like = changes.pop("like", "llama")
     if not isinstance(like, str) or like not in FAMILIES:
         raise ValueError(f"'like' is {like!r}, but the known families are {', '.join(FAMILIES)}")
@@ -175,7 +175,7 @@ def family_from(entry: dict[str, Any]) -> Family:
     for name, value in changes.items():
         if name not in types:
             raise ValueError(f"a family has no field '{name}', only like, {', '.join(types)}")
-        wanted = types[name].__origin__ if hasattr(types[name], "__origin__") else types[name]
+        wanted = getattr(types[name], "__origin__", types[name])  # tuple, for tuple[str, ...].
         if not (isinstance(value, wanted) or (type(value) is int and isinstance(0.0, wanted))):
             example = json.dumps(getattr(Family(), name))
             raise ValueError(f"'{name}' is {json.dumps(value)}, but must be a value like {example}")

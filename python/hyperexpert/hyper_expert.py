@@ -58,8 +58,8 @@ class GemmaHyperExpert(nn.Module):
         u = self._branch_input(x).reshape(-1, self.d)
         z = gelu_tanh(self.enc(u))
         # Neither U nor V is formed: g_u's weight is read as [r, d, c], and g_v's as [d, r * c].
-        h = gelu_tanh(torch.stack([(u @ g * z).sum(1) for g in self.g_u.weight.split(self.d)], 1))
-        outer = (h[:, :, None] * z[:, None]).flatten(1)
+        a = torch.stack([(u @ g * z).sum(1) for g in torch.split(self.g_u.weight, self.d)], 1)
+        outer = (gelu_tanh(a)[:, :, None] * z[:, None]).flatten(1)
         generated = functional.linear(outer, self.g_v.weight.reshape(self.d, -1))
         return (self._dense(u) + generated).view(x.shape).to(x.dtype)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,13 +24,20 @@ class Adapter(nn.Module):
         return (out, None) if self.returns_pair else out
 
 
+def find(owner: Any, path: str) -> Any:
+    """The attribute at a dotted path, or None."""
+    for name in filter(None, path.split(".")):
+        owner = getattr(owner, name, None)
+    return owner
+
+
 def layer_of(model: PreTrainedModel, index: int) -> nn.Module:
     """The decoder layer, once it is known to have the ends that its family names."""
     check_layer(model.config, index)
     family, layer = family_of(model.config), decoder_layers(model)[index]
     for name in (family.first, family.last):
-        if name not in (modules := dict(layer.named_modules())):
-            parts = ", ".join(part for part in modules if part and "." not in part)
+        if not isinstance(find(layer, name), nn.Module):
+            parts = ", ".join(dict(layer.named_children()))
             raise ValueError(f"layer {index} has no '{name}', which its family names: only {parts}")
     return layer
 
@@ -60,7 +68,7 @@ def replace_block(model: PreTrainedModel, index: int, change: nn.Module) -> dict
     if multiplier != 1 or family.returns_pair:
         change = Adapter(change, multiplier, returns_pair=family.returns_pair)
     parts = (family.first, *family.others, family.last)
-    new: dict[str, object] = {name: nn.Identity() for name in parts if hasattr(layer, name)}
+    new: dict[str, object] = {p: nn.Identity() for p in parts if find(layer, p) is not None}
     new |= {family.last: change.train(layer.training)} | dict.fromkeys(family.switches, False)
     return set_attributes(layer, new)
 
@@ -77,9 +85,10 @@ def block_replaced(model: PreTrainedModel, index: int, change: nn.Module) -> Ite
 
 def set_attributes(owner: object, attributes: dict[str, object]) -> dict[str, object]:
     """Returns their old values."""
-    old = {name: getattr(owner, name) for name in attributes}
-    for name, value in attributes.items():
-        setattr(owner, name, value)
+    old = {path: attrgetter(path)(owner) for path in attributes}
+    for path, value in attributes.items():
+        parent, _, name = path.rpartition(".")
+        setattr(find(owner, parent), name, value)
     return old
 
 

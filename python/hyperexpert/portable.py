@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from .block import Block
 from .families import Family, decoder_layers, family_of
-from .layers import layer_of, replacements, set_attributes
+from .layers import find, layer_of, replacements, set_attributes
 from .weights import check_fits, read_block, write_block
 
 
@@ -65,7 +65,7 @@ def make_portable(model: PreTrainedModel, blocks: dict[int, Block]) -> PreTraine
         layer, fresh = layers[index], layer_of(stock, index)
         like = next(layer.parameters())
         names = dict.fromkeys((family.first, *family.others, family.last))
-        parts = {name: getattr(fresh, name) for name in names if hasattr(fresh, name)}
+        parts = {name: find(fresh, name) for name in names if find(fresh, name) is not None}
         for part in parts.values():
             for parameter in part.parameters():
                 parameter.data = parameter.data.to(like.dtype)

@@ -76,10 +76,24 @@ def load_model(
     )
     model: PreTrainedModel = loaded[0]
     check_complete(name, loaded[1])
+    _check_depth(name, model, loaded[1]["unexpected_keys"])
     model.config.output_router_logits = False  # Their loss is for training, and needs every router.
     module: torch.nn.Module = model
     module.to(target).eval()
     return model
+
+
+def _check_depth(name: str | Path, model: PreTrainedModel, unused: Iterable[str]) -> None:
+    """transformers only warns of layers that it leaves out."""
+    layers = decoder_layers(model)
+    prefix = next(path for path, module in model.named_modules() if module is layers)
+    # Checkpoints may lack the prefix of the base model. DeepSeek's extra layer predicts further.
+    next_layer = f"{prefix.partition('.')[2]}.{len(layers)}."
+    beyond = sorted(key for key in unused if next_layer in key)
+    if beyond and not getattr(model.config, "num_nextn_predict_layers", 0):
+        raise ValueError(
+            f"{name}'s config has {len(layers)} layers, but its weights have {beyond[0]}"
+        )
 
 
 def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[int]:

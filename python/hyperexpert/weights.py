@@ -1,7 +1,6 @@
 """Reads a teacher's feed-forward block as a Block, and writes one back into a stock layer."""
 
 from dataclasses import asdict
-from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .block import CLAMP_LIMIT, CLAMP_SHARPNESS, Block, Form
 from .families import Family, family_of, multiplier_of, setting
-from .layers import layer_of, replacement
+from .layers import find, layer_of, replacement
 
 # transformers' names for the activations that Form calls otherwise.
 ACTIVATIONS = {
@@ -70,10 +69,6 @@ def write_block(model: PreTrainedModel, index: int, block: Block) -> None:
         view.copy_(tensors[name] * factor)
 
 
-def _find(module: nn.Module, path: str) -> Any:
-    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
-
-
 def _norm(layer: nn.Module, name: str) -> Any:
     module = layer.get_submodule(name)
     return module if "Norm" in type(module).__name__ else None
@@ -89,14 +84,14 @@ def _views(layer: nn.Module, family: Family) -> dict[str, Tensor]:
     found = _weight_and_bias("norm", _norm(layer, family.first))
     found |= _weight_and_bias("post_norm", _norm(layer, family.last))
     for path in family.dense:
-        if _find(layer, f"{path}.{family.down}") is not None:
+        if find(layer, f"{path}.{family.down}") is not None:
             found |= _dense_views(layer.get_submodule(path), family)
-    if (experts := _find(layer, family.experts)) is not None:
+    if (experts := find(layer, family.experts)) is not None:
         found |= _weight_and_bias("router", layer.get_submodule(family.router))
         found |= _expert_views(experts)
     if not found.keys() & {"base.down.weight", "router.weight"}:
         raise ValueError(f"it has neither {family.dense[0]}.{family.down} nor {family.experts}")
-    found |= {name: _find(layer, path) for name, path in family.extras.items()}
+    found |= {name: find(layer, path) for name, path in family.extras.items()}
     return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
 
 

@@ -1,10 +1,12 @@
-"""Tiny random models of every family, and a text to run them on. Nothing is downloaded."""
+"""Tiny random models of each layout, and a text to run them on. Nothing is downloaded."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
+from hyperexpert.families import FAMILIES
 from tiny import LAYOUTS, save_teacher, tiny_model
 
 torch.set_num_threads(1)
@@ -18,6 +20,12 @@ def _modules_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", folder)
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", folder)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _families_restored():
+    with mock.patch.dict(FAMILIES):
         yield
 
 

@@ -1,4 +1,8 @@
+import json
+import os
+import resource
 import shutil
+import stat
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -7,6 +11,9 @@ import capture
 import pytest
 import torch
 from families import decoder_layers
+from hyperexpert.files import folder_lock
+from hyperexpert.teacher import fingerprint
+from safetensors import safe_open
 from teacher import tokenize
 from tiny import ROOT, OwnBlock, block_norm, encode, read_cache, save_teacher, tiny_model
 from torch.testing import assert_close
@@ -91,6 +98,7 @@ def test_a_token_limit_holds_however_long_the_tokens_are():
         (["--model", "./absent"], b"some text", "there is no model folder ./absent"),
         ([], b"", "too little text: 0 tokens"),
         ([], "some text".encode("utf-16"), "is not UTF-8"),
+        ([], "some text".encode("utf-16-le"), "NUL byte in line 1, so it is probably UTF-16"),
     ],
 )
 def test_bad_input_writes_nothing(teacher_flags, text, tmp_path, options, content, message):
@@ -121,6 +129,96 @@ def test_activations_too_large_for_the_storage_are_refused(ids, tmp_path):
     model.transformer.wte.weight.detach().mul_(1e6)
     with pytest.raises(ValueError, match=r"layer_0 .* not finite in torch\.float16"):
         capture.capture(model, [ids], [0], tmp_path, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--layers", "1,002"], "'002' in '1,002' has a leading zero"),
+        (["--layers", "2-1"], "runs backwards"),
+        (["--tokens", "1,024"], "'1,024' is not a whole number"),
+        (["--tokens", "0x10"], "'0x10' is not a whole number"),
+        (["--out", ""], "--out: the name is empty"),
+    ],
+)
+def test_a_flag_that_could_be_misread_is_refused(capsys, options, message):
+    with pytest.raises(SystemExit):
+        capture.main(["--model", "./absent", "--text", "absent", "--out", "absent", *options])
+    assert message in capsys.readouterr().err
+
+
+def test_numbers_are_decimal():
+    assert capture.positive("010") == 10
+    assert capture.layer_list("010") == [10]
+    assert capture.layer_list("0,10-12") == [0, 10, 11, 12]
+
+
+def test_shards_name_their_teacher_and_layer(ids, tmp_path):
+    model = tiny_model("llama")
+    capture.capture(model, [ids], [2], tmp_path)
+    with safe_open(tmp_path / "layer_2/shard_00000.safetensors", "pt") as shard:
+        assert shard.metadata() == {"format": "pt", "layer": "2", "teacher": fingerprint(model)}
+
+
+def test_a_wrong_family_stops_the_capture(text, tmp_path):
+    (tmp_path / "family.json").write_text(json.dumps({"granite": {"multiplier": 1}}))
+    flags = [
+        "--model",
+        save_teacher(tiny_model("granite"), tmp_path / "model"),
+        "--text",
+        str(text),
+    ]
+    with pytest.raises(ValueError, match="'granite' does not describe layer 0"):
+        capture.main(
+            [*flags, "--out", str(tmp_path / "out"), "--family", f"{tmp_path}/family.json"]
+        )
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_cache_under_a_padded_name_is_not_doubled(ids, tmp_path):
+    capture.capture(tiny_model("gpt2"), [ids], [1], tmp_path)
+    (tmp_path / "layer_1").rename(tmp_path / "layer_01")
+    with pytest.raises(ValueError, match="layer_01 already holds a cache"):
+        capture.capture(tiny_model("gpt2"), [ids], [1], tmp_path)
+
+
+def test_a_second_writer_is_refused_until_the_first_ends(ids, tmp_path):
+    with folder_lock(tmp_path), pytest.raises(OSError, match="another run is writing to"):
+        capture.capture(tiny_model("gpt2"), [ids], [0], tmp_path)
+    assert not list(tmp_path.iterdir())
+    capture.capture(tiny_model("gpt2"), [ids], [0], tmp_path)
+
+
+def test_shards_are_synced_and_follow_the_umask(ids, tmp_path, monkeypatch):
+    shard, synced = tmp_path / "layer_0/shard_00000.safetensors", []
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, shard.exists()))
+    )
+    old = os.umask(0o027)
+    try:
+        capture.capture(tiny_model("gpt2"), [ids], [0], tmp_path)
+    finally:
+        os.umask(old)
+    assert stat.S_IMODE(shard.stat().st_mode) == 0o640
+    assert synced == [(shard.stat().st_ino, False), (shard.parent.stat().st_ino, True)]
+
+
+def test_a_file_size_limit_is_an_error_that_leaves_nothing(ids, tmp_path):
+    model, limits = tiny_model("gpt2"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write .*shard_00000.*File too large"):
+            capture.capture(model, [ids], [0], tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.glob("layer_0/*"))
+
+
+def test_what_a_killed_run_left_blocks_nothing(ids, tmp_path):
+    (tmp_path / "layer_0").mkdir()
+    (tmp_path / "layer_0/shard_00000.safetensors.partial").write_bytes(b"half")
+    capture.capture(tiny_model("gpt2"), [ids], [0], tmp_path)
+    assert len(read_cache(tmp_path / "layer_0")[0]) == ids.numel()
 
 
 def test_the_program_reports_an_error_without_a_traceback(teacher_flags, text, tmp_path):

@@ -12,14 +12,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from splice import splice
-from tiny import LAYERS, ROOT, WIDTH, read_cache, save_teacher, write_expert
+from tiny import LAYERS, ROOT, WIDTH, read_cache, save_teacher, tiny_model, write_expert
 
 DISTILL = Path(os.environ.get("HYPEREXPERT_EXAMPLES", ROOT / "build/release/examples"), "distill")
 
 
 @pytest.mark.skipif(not DISTILL.exists(), reason=f"{DISTILL} is not built")
+@pytest.mark.parametrize("name", ["gemma4-multimodal", "gpt2", "granitemoe"])
 @pytest.mark.parametrize("options", [[], ["--normalize"]], ids=["plain", "normalize"])
-def test_pytorch_finds_the_errors_that_distill_reports(model, text, tmp_path, options):
+def test_pytorch_finds_the_errors_that_distill_reports(name, text, tmp_path, options):
+    model = tiny_model(name)
     cache, out = tmp_path / "cache", tmp_path / "experts"
     teacher = save_teacher(model, tmp_path / "teacher")
     capture.main(["--model", teacher, "--text", str(text), "--out", str(cache)])
@@ -37,6 +39,55 @@ def test_pytorch_finds_the_errors_that_distill_reports(model, text, tmp_path, op
     capture.capture(model, [torch.arange(2, 22)[None]], [0], tmp_path / "spliced")
     x, y, _ = read_cache(tmp_path / "spliced/layer_0")
     torch.testing.assert_close(y, check_expert.load_expert(out / "layer_0/expert.safetensors")(x))
+
+
+def npy_pair(convert, names="xy"):
+    def write(folder, x, y):
+        for name, tensor in zip(names, (x, y), strict=True):
+            np.save(folder / f"{name}.npy", convert(tensor))
+
+    return write
+
+
+def shard(convert=torch.clone, names="xy", beside=None):
+    def write(folder, x, y):
+        save_file(dict(zip(names, map(convert, (x, y)), strict=True)), folder / "a.safetensors")
+        if beside:
+            beside(folder)
+
+    return write
+
+
+def bf16_bits(tensor):
+    return tensor.bfloat16().view(torch.uint16).numpy()
+
+
+CACHES = {
+    "upper-case tensors": shard(names="XY"),
+    "mixed case": shard(names="Xy"),
+    "fp64 sequences": shard(lambda tensor: tensor.double().view(4, -1, WIDTH)),
+    "a hidden file": shard(beside=lambda folder: (folder / "._a.safetensors").write_text("mac")),
+    "a folder": shard(beside=lambda folder: (folder / "old.safetensors").mkdir()),
+    "upper-case npy": npy_pair(torch.Tensor.numpy, "XY"),
+    "big-endian fp16": npy_pair(lambda tensor: tensor.numpy().astype(">f2")),
+    "column-major": npy_pair(lambda tensor: np.asfortranarray(tensor.view(4, -1, WIDTH).numpy())),
+    "bf16 as V2": npy_pair(lambda tensor: bf16_bits(tensor).view("V2")),
+    "bf16 as uint16": npy_pair(bf16_bits),
+}
+
+
+@pytest.mark.skipif(not DISTILL.exists(), reason=f"{DISTILL} is not built")
+@pytest.mark.parametrize("kind", CACHES)
+def test_check_expert_reads_every_cache_that_distill_does(tmp_path, kind, capsys):
+    torch.manual_seed(0)
+    (tmp_path / "cache/layer_07").mkdir(parents=True)
+    x = torch.randn(200, WIDTH)
+    CACHES[kind](tmp_path / "cache/layer_07", x, x + x.flip(1).tanh())
+    flags = ["--cache", str(tmp_path / "cache"), "--out", str(tmp_path / "out")]
+    flags += ["--uint16-is-bf16"] * kind.endswith("uint16")
+    subprocess.run([DISTILL, *flags, "--steps", "5"], check=True)
+    check_expert.main(flags)
+    assert len(capsys.readouterr().out.splitlines()) == 4
 
 
 @pytest.mark.parametrize("layout", ["layers", "one cache", "npy"])

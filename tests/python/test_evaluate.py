@@ -1,7 +1,8 @@
 import evaluate
 import pytest
+from hyper_expert import save_expert
 from splice import splice
-from tiny import WIDTH, encode, tiny_model, write_expert
+from tiny import WIDTH, encode, note_origin, tiny_model, write_expert
 
 
 def read_table(output):
@@ -50,12 +51,33 @@ def test_without_experts_there_are_two_rows(teacher_flags, capsys, options, head
     assert list(read_table(output)) == ["teacher", "blocks removed"]
 
 
+def test_a_loss_that_is_not_finite_is_an_error(teacher_flags, tmp_path, capsys):
+    expert = write_expert(tmp_path / "experts", 1)
+    expert.g_v.weight.data.fill_(3e38)
+    save_expert(tmp_path / "experts/layer_1/expert.safetensors", expert)
+    with pytest.raises(ValueError, match="cross-entropy of 'layer 1 replaced' is not finite"):
+        evaluate.main([*teacher_flags, "--experts", str(tmp_path / "experts")])
+    assert list(read_table(capsys.readouterr().out)) == ["teacher"]
+
+
+def test_another_models_experts_need_a_flag(teacher_flags, tmp_path, capsys):
+    write_expert(tmp_path / "experts", 1)
+    note_origin(tmp_path / "experts", 1, teacher="0123")
+    flags = [*teacher_flags, "--experts", str(tmp_path / "experts")]
+    with pytest.raises(ValueError, match="made from another model"):
+        evaluate.main(flags)
+    evaluate.main([*flags, "--any-teacher"])
+    assert "all replaced" in read_table(capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("name", "routed_layers", "hidden"),
     [
         ("llama", 0, 0),
         ("mixtral", 3, 24),
         ("gemma4", 3, 8),
+        ("gpt-neox", 0, 0),
+        ("granitemoe", 3, 24),
         ("qwen2-moe", 3, 8),
         ("qwen3-moe", 2, 8),
     ],

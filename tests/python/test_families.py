@@ -16,14 +16,6 @@ from tiny import COMMON, CONFIGS, LAYERS, LLAMA, WIDTH, OwnBlock, halved, tiny_m
 from torch.testing import assert_close
 
 
-@pytest.fixture(autouse=True)
-def _registry_restored():
-    known = dict(FAMILIES)
-    yield
-    FAMILIES.clear()
-    FAMILIES.update(known)
-
-
 def test_every_family_has_a_tiny_model():
     assert {config().get_text_config().model_type for config in CONFIGS.values()} == set(FAMILIES)
 

@@ -128,6 +128,10 @@ def test_a_stock_class_refuses_the_folder(folder, load):
         load(folder)
 
 
+def test_weights_have_the_mode_of_the_other_files(folder):
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
+
+
 def test_a_trusting_pipeline_generates(folder):
     pipeline = hf.pipeline("text-generation", str(folder), trust_remote_code=True)
     assert pipeline("abc", max_new_tokens=2)[0]["generated_text"].startswith("abc")

@@ -8,8 +8,9 @@ import torch
 import transformers as hf
 from capture import capture
 from families import decoder_layers
+from hyperexpert.teacher import fingerprint
 from splice import block_replaced, load_change, replace_block, splice
-from tiny import COMMON, LAYERS, OwnBlock, read_cache, tiny_model, write_expert
+from tiny import COMMON, LAYERS, OwnBlock, note_origin, read_cache, tiny_model, write_expert
 from torch.testing import assert_close
 
 
@@ -87,6 +88,10 @@ def truncated(folder):
     path.write_bytes(path.read_bytes()[:-1])
 
 
+def logged(metrics):
+    return lambda folder: (folder / "layer_0/metrics.jsonl").write_text(metrics)
+
+
 def chunked(folder):
     (folder / "layer_1").mkdir()
     fixture = Path(__file__).parents[1] / "fixtures/v1/chunked.safetensors"
@@ -101,6 +106,12 @@ def chunked(folder):
         (lambda folder: (folder / "layer_2").mkdir(), "expert.safetensors is missing"),
         (truncated, "cannot read an expert from .*layer_1"),
         (chunked, r"layer_1.*it is chunked \(chunk_3_after_0_12\).*without --chunk"),
+        (lambda folder: (folder / "layer_00").mkdir(), "holds both layer_0 and layer_00"),
+        (lambda folder: (folder / ".unfinished").touch(), "is unfinished"),
+        (logged('{"event": "result"}\n{"event": "start"}\n'), "does not end with a result"),
+        (logged('{"event": "res'), "does not end with a result"),
+        (lambda folder: note_origin(folder, 0, layer="2"), "trained for layer 2, not for layer 0"),
+        (lambda folder: note_origin(folder, 0, teacher="0123"), "made from another model.*0123"),
     ],
 )
 def test_experts_that_do_not_fit_change_nothing(ids, tmp_path, spoil, message):
@@ -111,6 +122,28 @@ def test_experts_that_do_not_fit_change_nothing(ids, tmp_path, spoil, message):
     with pytest.raises(ValueError, match=message):
         splice(model, tmp_path)
     assert torch.equal(model(ids).logits, expected)
+
+
+def test_a_layers_number_may_have_leading_zeros(ids, tmp_path):
+    write_expert(tmp_path, 1)
+    expected = splice(tiny_model("gpt2"), tmp_path)(ids).logits
+    (tmp_path / "layer_1").rename(tmp_path / "layer_01")
+    assert torch.equal(splice(tiny_model("gpt2"), tmp_path)(ids).logits, expected)
+
+
+def test_experts_fit_their_teacher_in_any_dtype_and_after_a_splice(tmp_path):
+    teacher, other = fingerprint(tiny_model("llama")), tiny_model("llama")
+    other.model.layers[2].mlp.up_proj.weight.data.normal_()
+    for layer in (0, 1):
+        write_expert(tmp_path / str(layer), layer)
+        note_origin(tmp_path / str(layer), layer, teacher=teacher, layer=str(layer))
+    model = splice(splice(tiny_model("llama").half(), tmp_path / "0"), tmp_path / "1")
+    assert [hasattr(layer.mlp, "expert") for layer in model.model.layers] == [True, True, False]
+    with pytest.raises(ValueError, match="made from another model"):
+        splice(other, tmp_path / "0")
+    splice(other, tmp_path / "0", any_teacher=True)
+    with pytest.raises(ValueError, match="made from another model"):
+        splice(other, tmp_path / "1")
 
 
 def test_a_folder_without_experts_is_refused(tmp_path):

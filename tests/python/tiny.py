@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from hyper_expert import GemmaHyperExpert, save_expert
+from hyper_expert import GemmaHyperExpert, save_expert, save_tensors
 from hyperexpert.block import Block
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, processors
@@ -132,6 +132,12 @@ def save_teacher(model, folder):
     )
     model.save_pretrained(folder)
     return str(folder)
+
+
+def note_origin(experts_dir, folder, **metadata):
+    """Gives an expert the metadata that distill copies from a cache."""
+    path = experts_dir / f"layer_{folder}" / "expert.safetensors"
+    save_tensors(path, load_file(path), metadata)
 
 
 def encode(text):
