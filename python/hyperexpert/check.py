@@ -80,7 +80,7 @@ def family_checked(model: PreTrainedModel, index: int, *, weights: bool = True) 
             cause = f"it does not run with a function of X alone as its block ({error})"
             raise _misfit(model, index, cause) from error
         eps = torch.finfo(expected.dtype).eps
-        error_share = float((_size(again - expected) / _size(expected)).nan_to_num(0).max())
+        error_share = float(_share(_size(again - expected), _size(expected)).max())
         if error_share > max(2 * eps, 1e-5):
             cause = f"with the captured Y as its block's, its output is off by {error_share:.2%}"
             raise _misfit(model, index, f"{cause}. Check first, last, others and multiplier")
@@ -96,10 +96,10 @@ def family_checked(model: PreTrainedModel, index: int, *, weights: bool = True) 
 
 
 def _check_weights(model: PreTrainedModel, index: int, x: Tensor, y: Tensor) -> None:
-    errors = _size(y - x - read_block(model, index)(x)) / (_size(y - x) + 1e-3 * _size(y))
+    errors = _share(_size(y - x - read_block(model, index)(x)), _size(y - x) + 1e-3 * _size(y))
     # Rounding may send a token to another expert: rarely in fp32, and often in 16 bits.
     share, tolerance = (0.9, 1e-3) if x.itemsize > 2 else (0.5, 0.05)
-    error = float(errors.nan_to_num(1).quantile(share, interpolation="lower"))
+    error = float(errors.quantile(share, interpolation="lower"))
     if error > tolerance:
         cause = f"the block, as its weights are read, is off by {error:.2%}"
         raise _misfit(model, index, f"{cause}. Check the fields for the weights and the form")
@@ -112,6 +112,11 @@ def _hidden(output: Any) -> Tensor:
 
 def _size(rows: Tensor) -> Tensor:
     return rows.float().square().sum(-1).sqrt().flatten()
+
+
+def _share(error: Tensor, whole: Tensor) -> Tensor:
+    """0 where both are, and 1 for a NaN, which would pass any comparison."""
+    return (error / whole.clamp(min=1e-30)).nan_to_num(1)
 
 
 def _misfit(model: PreTrainedModel, index: int, cause: str) -> ValueError:

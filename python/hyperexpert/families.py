@@ -4,6 +4,7 @@ In every family a decoder layer computes Y = X + multiplier * last(... mlp(first
 """
 
 import json
+import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -204,7 +205,7 @@ def setting(config: PreTrainedConfig, value: Any) -> Any:
 
 def multiplier_of(config: PreTrainedConfig) -> float:
     value = setting(config, family_of(config).multiplier)
-    if isinstance(value, str) or not value:
+    if isinstance(value, str) or not value or not math.isfinite(value):
         raise ValueError(f"the family's multiplier is {value!r}: no factor, nor the config's entry")
     return float(value)
 

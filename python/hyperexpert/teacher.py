@@ -16,6 +16,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.activations import ACT2CLS
 
 from .families import decoder_layers, family_of
 from .files import check_finished
@@ -51,7 +52,9 @@ def load_config(name: str | Path) -> PreTrainedConfig:
         or getattr(config, "use_bidirectional_attention", None) in (True, "all")
     ):
         raise ValueError(f"{name} is not a causal language model: it is a {kind}")
-    family_of(config)
+    entry = family_of(config).activation
+    if isinstance(activation := getattr(config, entry, None), str) and activation not in ACT2CLS:
+        raise ValueError(f"the config of {name} has {entry} = {activation!r}, which is unknown")
     return config
 
 

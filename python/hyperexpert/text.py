@@ -83,6 +83,8 @@ def _document(record: Any, tokenizer: PreTrainedTokenizerBase) -> str:
         raise ValueError(f"it must be a JSON object, but is {json.dumps(record):.60}")
     text, messages = record.get("text"), record.get("messages")
     if messages is None:
+        if text is None and "text" in record:  # An empty cell of the table that it came from.
+            return ""
         if not isinstance(text, str):
             raise ValueError(
                 f'it needs a string "text" or a list "messages": {json.dumps(record):.80}'

@@ -76,6 +76,13 @@ def test_the_one_wrong_layer_is_named(ids):
         check_family(model, ids, weights=False)
 
 
+@pytest.mark.parametrize("fault", [{"multiplier": torch.nan}, {"norm_offset": torch.nan}])
+def test_a_nan_does_not_pass_the_check(ids, fault):
+    FAMILIES["llama"] = Family(**fault)
+    with pytest.raises(ValueError, match=r"multiplier is nan|is off by 100"):
+        check_family(tiny_model("llama"), ids)
+
+
 def test_a_block_that_adds_its_own_residual_is_caught(ids):
     FAMILIES["bloom"] = Family(layers="h")
     model = hf.AutoModelForCausalLM.from_config(hf.BloomConfig(**COMMON))

@@ -30,6 +30,7 @@ def test_a_config_and_weights_of_different_depths_are_refused(tmp_path, layers, 
         (hf.T5Config(), "not a causal language model"),
         (hf.ViTConfig(), "not a causal language model"),
         (hf.LlamaConfig(**LLAMA, architectures=["LlamaForTokenClassification"]), "not a causal"),
+        (hf.LlamaConfig(**LLAMA, hidden_act="Silu"), "hidden_act = 'Silu', which is unknown"),
         (hf.BloomConfig(**COMMON), "unknown model family 'bloom'"),
     ],
 )

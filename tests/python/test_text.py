@@ -22,7 +22,7 @@ def spelled(ids):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_a_folder_gives_its_files_and_records_in_order(tokenizer, tmp_path, encoding, newline):
-    records = [{"text": "one\u2028line"}, {"text": None, "messages": CHAT}, {"text": ""}]
+    records = [{"text": "one\u2028line"}, {"text": None, "messages": CHAT}, {"text": None}]
     lines = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     (tmp_path / "text/b").mkdir(parents=True)
     for name, content in {"b/c.JSONL": lines, "a.py": "x\ny", "d": "z", ".DS_Store": "\0"}.items():
