@@ -28,10 +28,17 @@ if(HYPEREXPERT_HAS_NVCC)
   hyperexpert_gpu_suite(cuda)
   hyperexpert_use_nvcc(test_cuda)
   set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
-  if(TARGET bench)
-    add_custom_target(gpu_check) # one target, so that make builds both at once
-    add_dependencies(gpu_check test_cuda bench)
-  endif()
+
+  # For scripts/gpu-check: the part that gives a first verdict, and is built long before the rest.
+  file(CONFIGURE OUTPUT cuda_first.cpp CONTENT [[
+#include "support/main.cpp"
+#include "backend/cuda/runtime.cpp"
+#include "backend/products.cpp"
+#include "nn/gemma_hyper_expert.cpp"
+]])
+  hyperexpert_gpu_program(test_cuda_first ${CMAKE_CURRENT_BINARY_DIR}/cuda_first.cpp)
+  hyperexpert_use_nvcc(test_cuda_first)
+  set_target_properties(test_cuda_first PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 
 option(HYPEREXPERT_EMULATE_CUDA "Test the GPU back end on the host, under sanitizers" ON)
@@ -54,5 +61,7 @@ target_link_options(gpu_emulator INTERFACE ${sanitizers})
 
 hyperexpert_gpu_suite(cuda_emulated)
 target_link_libraries(test_cuda_emulated PRIVATE gpu_emulator)
+add_test(NAME cuda_emulated_without_pools COMMAND test_cuda_emulated --run_test=gpu_runtime)
+set_tests_properties(cuda_emulated_without_pools PROPERTIES ENVIRONMENT HX_EMULATE_NO_POOLS=1)
 
 include(planted.cmake)

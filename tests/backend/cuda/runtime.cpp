@@ -112,6 +112,14 @@ BOOST_AUTO_TEST_CASE(a_fault_surfaces_once_at_its_threads_next_read) {
 }
 
 #ifdef HX_EMULATED_CUDA
+BOOST_AUTO_TEST_CASE(a_refused_allocation_is_tried_again_after_trimming_the_pool) {
+  static_cast<void>(Ints({3}));  // leaves a free in the queue
+  emulator::pool_is_fragmented = true;
+  BOOST_TEST(Ints({3}, counting(3)).to_vector() == counting(3));
+  BOOST_TEST(cudaGetLastError() == cudaSuccess);
+  emulator::pool_is_fragmented = false;
+}
+
 BOOST_AUTO_TEST_CASE(tf32_is_used_only_when_allowed) {
   const auto x = hx::full<Gpu, float>({2, 2}, 1);
   hx::Recorder<Gpu> recorder;

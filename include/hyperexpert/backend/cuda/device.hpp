@@ -32,21 +32,33 @@ class Device {
   /// The current device belongs to the thread, and the program may have changed it.
   void make_current() const { check(cudaSetDevice(index_), "cudaSetDevice"); }
 
-  /// In the stream's order, so neither this nor `release` waits for the device.
+  /// With a pool, in the stream's order, so neither this nor `release` waits for the device.
   void* allocate(std::size_t bytes) const {
     make_current();
     void* data = nullptr;
-    check_allocation(
-        cudaMallocFromPoolAsync(&data, std::max<std::size_t>(bytes, 1), pool_.get(), stream()),
-        "GPU", bytes);
+    const auto attempt = [&, size = std::max<std::size_t>(bytes, 1)] {
+      return pool_ ? cudaMallocFromPoolAsync(&data, size, pool_.get(), stream())
+                   : cudaMalloc(&data, size);
+    };
+    cudaError_t status = attempt();
+    if (status == cudaErrorMemoryAllocation && pool_) {
+      // The pool may hold enough, in pieces. It gives back only what the host has seen freed.
+      forget_failure();
+      check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+      check(cudaMemPoolTrimTo(pool_.get(), 0), "cudaMemPoolTrimTo");
+      status = attempt();
+    }
+    check_allocation(status, "GPU", bytes);
     return data;
   }
 
   /// It fails only if the device has, which the next call reports, or the process is exiting.
   void release(void* data) const noexcept {
-    if (cudaSetDevice(index_) != cudaSuccess || cudaFreeAsync(data, stream()) != cudaSuccess) {
-      forget_failure();
-    }
+    cudaError_t status = cudaSetDevice(index_);
+    if (status == cudaSuccess)
+      status = pool_ ? cudaFreeAsync(data, stream()) : cudaStreamSynchronize(stream());
+    if (status == cudaSuccess && !pool_) status = cudaFree(data);
+    if (status != cudaSuccess) forget_failure();
   }
 
  private:
@@ -59,6 +71,10 @@ class Device {
     // A blocking stream: what the program puts on CUDA's default stream is ordered with it.
     stream_ = make_stream(cudaStreamDefault);
 
+    int has_pools = 0;  // some virtual GPUs and drivers have none
+    check(cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, index_),
+          "cudaDeviceGetAttribute");
+    if (has_pools == 0) return;
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = cudaMemLocationTypeDevice;

@@ -44,7 +44,11 @@ enum cudaError_t {
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum { cudaStreamDefault, cudaStreamNonBlocking, cudaEventDisableTiming, cudaHostAllocDefault };
-enum { cudaDevAttrMultiProcessorCount, cudaMemPoolAttrReleaseThreshold };
+enum {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMemoryPoolsSupported,
+  cudaMemPoolAttrReleaseThreshold
+};
 enum { cudaMemAllocationTypePinned = 1, cudaMemLocationTypeDevice };
 
 using cudaStream_t = CUstream_st*;
@@ -84,6 +88,9 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event);
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties);
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool);
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, int attribute, void* value);
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, std::size_t bytes_to_keep);
+cudaError_t cudaMalloc(void** data, std::size_t bytes);
+cudaError_t cudaFree(void* data);
 cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t pool,
                                     cudaStream_t stream);
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream);

@@ -24,6 +24,9 @@ struct Counts {
 };
 inline Counts counts;
 
+/// While set, the pool refuses all requests. Trimming it, once queued frees have run, clears it.
+inline std::atomic<bool> pool_is_fragmented;
+
 inline constexpr std::size_t memory_bytes = std::size_t{4} << 30;
 
 /// Reports what would be undefined behaviour on a GPU, and ends the process.

@@ -124,8 +124,10 @@ cudaError_t cudaSetDevice(int index) {
 }
 
 /// One multiprocessor, so that small tests already have more blocks than a grid takes.
-cudaError_t cudaDeviceGetAttribute(int* value, int /*attribute*/, int /*index*/) {
-  *value = 1;
+static bool has_pools() { return std::getenv("HX_EMULATE_NO_POOLS") == nullptr; }
+
+cudaError_t cudaDeviceGetAttribute(int* value, int attribute, int /*index*/) {
+  *value = attribute != cudaDevAttrMemoryPoolsSupported || has_pools() ? 1 : 0;
   return cudaSuccess;
 }
 
@@ -179,6 +181,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* /*properties*/) {
+  if (!has_pools()) return failure(cudaErrorInvalidValue);
   *pool = new CUmemPoolHandle_st;
   return cudaSuccess;
 }
@@ -192,10 +195,39 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t /*pool*/, int /*attribute*/, v
   return cudaSuccess;
 }
 
+static std::atomic<long> queued_frees;
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t /*pool*/, std::size_t bytes_to_keep) {
+  if (bytes_to_keep == 0 && queued_frees == 0) emulator::pool_is_fragmented = false;
+  return cudaSuccess;
+}
+
+/// Gives the memory its extent at once, as these two calls are in no stream's order.
+static void fence_now(void* data, std::size_t bytes, std::size_t extent) {
+  emulator::open_memory(true);
+  emulator::fence(data, bytes, extent);
+  emulator::open_memory(false);
+}
+
+cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  const auto held = lock();
+  *data = emulator::reserve(bytes);
+  if (*data == nullptr) return failure(cudaErrorMemoryAllocation);
+  ++emulator::counts.allocations;
+  fence_now(*data, bytes, bytes + 256);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* data) {
+  const auto held = lock();
+  fence_now(data, 0, emulator::unreserve(data));
+  return cudaSuccess;
+}
+
 cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t /*pool*/,
                                     cudaStream_t stream) {
   const auto held = lock();
-  void* reserved = *data = emulator::reserve(bytes);
+  void* reserved = *data = emulator::pool_is_fragmented ? nullptr : emulator::reserve(bytes);
   if (reserved == nullptr) return failure(cudaErrorMemoryAllocation);
   ++emulator::counts.allocations;
   emulator::enqueue(stream, [=] { emulator::fence(reserved, bytes, bytes + 256); });
@@ -205,7 +237,11 @@ cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   const auto held = lock();
   const std::size_t extent = emulator::unreserve(data);
-  emulator::enqueue(stream, [=] { emulator::fence(data, 0, extent); });
+  ++queued_frees;
+  emulator::enqueue(stream, [=] {
+    emulator::fence(data, 0, extent);
+    --queued_frees;
+  });
   return cudaSuccess;
 }
 
