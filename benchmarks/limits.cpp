@@ -91,6 +91,10 @@ void measure() {
     return report<cpu::Avx512>(peak_flops<cpu::Avx512Bf16>(2));
   if (hx::cpu_isa() == hx::CpuIsa::avx512) return report<cpu::Avx512>();
   if (hx::cpu_isa() == hx::CpuIsa::avx2) return report<cpu::Avx2>();
+#elif defined(HX_NEON)
+  if (hx::cpu_isa() == hx::CpuIsa::neon_bf16)
+    return report<cpu::Neon>(peak_flops<cpu::NeonBf16>(2));
+  if (hx::cpu_isa() == hx::CpuIsa::neon) return report<cpu::Neon>();
 #endif
   report<cpu::Plain<float>>();
 }

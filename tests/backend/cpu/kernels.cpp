@@ -6,6 +6,12 @@ BOOST_AUTO_TEST_SUITE(cpu_kernels)
 using B = hx::EigenCpu;
 namespace cpu = hx::detail::cpu;
 
+#ifdef HX_TEST_EMULATED_CPU
+constexpr int layouts = 2;
+#else
+constexpr int layouts = 6;
+#endif
+
 /// Sizes on both sides of every tile, block and thread boundary, and random ones.
 template <class T, class Out, class Run>
 void check_ragged_products(std::string_view kernel, const Run& run) {
@@ -17,7 +23,7 @@ void check_ragged_products(std::string_view kernel, const Run& run) {
   for (int i = 0; i < 20; ++i)
     sizes.push_back({1 + rng.below(30), 1 + rng.below(150), 1 + rng.below(70)});
   for (const auto& [m, n, k] : sizes) {
-    for (int layout = 0; layout < 6; ++layout) {
+    for (int layout = 0; layout < layouts; ++layout) {
       const support::ProductCase<B, T, Out> each(m, n, k, rng);
       run(each.product);
       each.check(kernel);
@@ -96,7 +102,7 @@ BOOST_AUTO_TEST_CASE(equal_decoding_products_on_threads_that_share_them_evenly_o
 
 auto needs(hx::CpuIsa isa) {
   return boost::unit_test::precondition([isa](boost::unit_test::test_unit_id) {
-    boost::test_tools::assertion_result result(cpu::supported_isa() >= isa);
+    boost::test_tools::assertion_result result(cpu::best_isa_up_to(isa) == isa);
     result.message() << "this CPU has no " << to_string(isa);
     return result;
   });
@@ -110,6 +116,17 @@ BOOST_AUTO_TEST_CASE(avx2, *needs(hx::CpuIsa::avx2)) { check_isa(hx::CpuIsa::avx
 BOOST_AUTO_TEST_CASE(avx512, *needs(hx::CpuIsa::avx512)) { check_isa(hx::CpuIsa::avx512); }
 BOOST_AUTO_TEST_CASE(avx512_bf16, *needs(hx::CpuIsa::avx512_bf16)) {
   check_isa(hx::CpuIsa::avx512_bf16);
+}
+BOOST_AUTO_TEST_CASE(neon, *needs(hx::CpuIsa::neon)) { check_isa(hx::CpuIsa::neon); }
+BOOST_AUTO_TEST_CASE(neon_bf16, *needs(hx::CpuIsa::neon_bf16)) {
+  check_isa_in<hx::bfloat16>(hx::CpuIsa::neon_bf16);
+}
+
+BOOST_AUTO_TEST_CASE(another_architectures_instruction_set_is_no_limit) {
+  const RestoreSettings restore;
+  const hx::CpuIsa best = cpu::supported_isa();
+  hx::limit_cpu_isa(best >= hx::CpuIsa::neon ? hx::CpuIsa::avx2 : hx::CpuIsa::neon);
+  BOOST_TEST(to_string(hx::cpu_isa()) == to_string(best));
 }
 
 #ifdef HX_X86

@@ -10,15 +10,21 @@
 #include "hyperexpert/backend/cpu/vectors.hpp"
 #include "hyperexpert/core/error.hpp"
 
+#if defined(HX_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(HX_NEON) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
 namespace hyperexpert {
 
-/// The CPU kernels' instruction sets. Each includes the ones before it.
-enum class CpuIsa : std::uint8_t { portable, avx2, avx512, avx512_bf16 };
+/// The CPU kernels' instruction sets. Each includes those of its architecture before it.
+enum class CpuIsa : std::uint8_t { portable, avx2, avx512, avx512_bf16, neon, neon_bf16 };
 
 namespace detail::cpu {
 
-inline constexpr std::array<std::string_view, 4> isa_names{"portable", "avx2", "avx512",
-                                                           "avx512_bf16"};
+inline constexpr std::array<std::string_view, 6> isa_names{"portable",    "avx2", "avx512",
+                                                           "avx512_bf16", "neon", "neon_bf16"};
 
 inline CpuIsa supported_isa() {
 #ifdef HX_X86
@@ -29,9 +35,27 @@ inline CpuIsa supported_isa() {
     return CpuIsa::avx2;
   }
   return __builtin_cpu_supports("avx512bf16") ? CpuIsa::avx512_bf16 : CpuIsa::avx512;
+#elif defined(HX_NEON)
+  int has_bf16 = 0;
+#ifdef __linux__
+  has_bf16 =
+      static_cast<int>(getauxval(AT_HWCAP2) >> 14 & 1);  // HWCAP2_BF16, which old headers lack
+#elif defined(__APPLE__)
+  std::size_t size = sizeof has_bf16;
+  sysctlbyname("hw.optional.arm.FEAT_BF16", &has_bf16, &size, nullptr, 0);
+#endif
+  return has_bf16 != 0 ? CpuIsa::neon_bf16 : CpuIsa::neon;
 #else
   return CpuIsa::portable;
 #endif
+}
+
+/// Another architecture's instruction set is no limit.
+inline CpuIsa best_isa_up_to(CpuIsa limit) {
+  const CpuIsa best = supported_isa();
+  const bool foreign =
+      limit != CpuIsa::portable && (limit >= CpuIsa::neon) != (best >= CpuIsa::neon);
+  return foreign ? best : std::min(best, limit);
 }
 
 HX_COLD CpuIsa initial_isa() {
@@ -39,8 +63,8 @@ HX_COLD CpuIsa initial_isa() {
   if (limit == nullptr || *limit == '\0') return supported_isa();
   const auto* found = std::find(isa_names.begin(), isa_names.end(), limit);
   require(found != isa_names.end(), "HYPEREXPERT_MAX_ISA is '", limit,
-          "', but must be portable, avx2, avx512 or avx512_bf16");
-  return std::min(supported_isa(), static_cast<CpuIsa>(found - isa_names.begin()));
+          "', but must be portable, avx2, avx512, avx512_bf16, neon or neon_bf16");
+  return best_isa_up_to(static_cast<CpuIsa>(found - isa_names.begin()));
 }
 
 inline std::atomic<CpuIsa>& active_isa() {
@@ -55,7 +79,7 @@ HX_OUTLINE CpuIsa cpu_isa() { return detail::cpu::active_isa().load(std::memory_
 
 /// From now on, uses the best instruction set that this CPU has, up to `limit`.
 inline void limit_cpu_isa(CpuIsa limit) {
-  detail::cpu::active_isa() = std::min(detail::cpu::supported_isa(), limit);
+  detail::cpu::active_isa() = detail::cpu::best_isa_up_to(limit);
 }
 
 inline std::string_view to_string(CpuIsa isa) {
@@ -74,7 +98,7 @@ void vectorised(const Body& body) {
   if (isa == CpuIsa::avx2) return Avx2::run(body);
   run_unvectorised(body);
 #else
-  Plain<float>::run(body);
+  Plain<float>::run(body);  // on Arm the compiler vectorises it with NEON
 #endif
 }
 

@@ -8,9 +8,72 @@
 #include "hyperexpert/backend/cpu/vectors.hpp"
 #include "hyperexpert/core/math.hpp"
 
-#ifdef HX_X86
+#if defined(HX_X86) || defined(HX_NEON)
 
 namespace hyperexpert::detail::cpu {
+
+#ifdef HX_X86
+
+#define HX_PACK HX_AVX2
+using Packer = Avx2;
+
+HX_AVX2 inline void load_pairs(Avx2::Vector& v, const bfloat16* from) {
+  v.value = _mm256_castsi256_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+/// Makes pairs of two vectors of widened bfloat16.
+HX_AVX2 inline void pair_with(Avx2::Vector& v, const Avx2::Vector& second) {
+  const __m256i low = _mm256_srli_epi32(_mm256_castps_si256(v.value), 16);
+  v.value = _mm256_or_ps(_mm256_castsi256_ps(low), second.value);
+}
+
+/// Transposes 8 × 8 words: single words, then pairs of them, then halves of vectors.
+HX_AVX2 inline void transpose(Avx2::Vector (&v)[8]) {
+  __m256 twos[8];
+  __m256 fours[8];
+  HX_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    twos[i] = _mm256_unpacklo_ps(v[i].value, v[i + 1].value);
+    twos[i + 1] = _mm256_unpackhi_ps(v[i].value, v[i + 1].value);
+  }
+  HX_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    const int source = i / 4 * 4 + i % 4 / 2;
+    fours[i] = _mm256_shuffle_ps(twos[source], twos[source + 2], 0x44);
+    fours[i + 1] = _mm256_shuffle_ps(twos[source], twos[source + 2], 0xee);
+  }
+  HX_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    v[i].value = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+    v[i + 4].value = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+  }
+}
+
+#else
+
+#define HX_PACK
+using Packer = Neon;
+
+inline void load_pairs(Neon::Vector& v, const bfloat16* from) {
+  v.value = vreinterpretq_f32_u16(vld1q_u16(reinterpret_cast<const std::uint16_t*>(from)));
+}
+
+inline void pair_with(Neon::Vector& v, const Neon::Vector& second) {
+  v.value = vreinterpretq_f32_u16(
+      vtrn2q_u16(vreinterpretq_u16_f32(v.value), vreinterpretq_u16_f32(second.value)));
+}
+
+/// Transposes 4 × 4 words, by interleaving the rows two apart, twice.
+inline void transpose(Neon::Vector (&v)[4]) {
+  const float32x4x2_t even = vzipq_f32(v[0].value, v[2].value);
+  const float32x4x2_t odd = vzipq_f32(v[1].value, v[3].value);
+  v[0].value = vzip1q_f32(even.val[0], odd.val[0]);
+  v[1].value = vzip2q_f32(even.val[0], odd.val[0]);
+  v[2].value = vzip1q_f32(even.val[1], odd.val[1]);
+  v[3].value = vzip2q_f32(even.val[1], odd.val[1]);
+}
+
+#endif
 
 /// A stored matrix [rows, columns], read as words. A pair takes two rows or two columns, whichever
 /// run along k; an odd last element is paired with zero.
@@ -36,43 +99,20 @@ struct Words {
     }
   }
 
-  HX_AVX2 void eight_words(Avx2::Vector& v, Index row, Index column) const {
+  HX_PACK void load(Packer::Vector& v, Index row, Index column) const {
     const T* first = at(row, column);
     if constexpr (ColumnStep == 2) {
-      v.value = _mm256_castsi256_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(first)));
+      load_pairs(v, first);
     } else if constexpr (RowStep == 2) {
-      Avx2::Vector second;
-      Avx2::load(v, first);
-      Avx2::load(second, first + stride);
-      const __m256i low = _mm256_srli_epi32(_mm256_castps_si256(v.value), 16);
-      v.value = _mm256_or_ps(_mm256_castsi256_ps(low), second.value);
+      Packer::Vector second;
+      Packer::load(v, first);
+      Packer::load(second, first + stride);
+      pair_with(v, second);
     } else {
-      Avx2::load(v, first);
+      Packer::load(v, first);
     }
   }
 };
-
-/// Transposes 8 × 8 words: single words, then pairs of them, then halves of vectors.
-HX_AVX2 inline void transpose(Avx2::Vector (&v)[8]) {
-  __m256 twos[8];
-  __m256 fours[8];
-  HX_UNROLL
-  for (int i = 0; i < 8; i += 2) {
-    twos[i] = _mm256_unpacklo_ps(v[i].value, v[i + 1].value);
-    twos[i + 1] = _mm256_unpackhi_ps(v[i].value, v[i + 1].value);
-  }
-  HX_UNROLL
-  for (int i = 0; i < 8; i += 2) {
-    const int source = i / 4 * 4 + i % 4 / 2;
-    fours[i] = _mm256_shuffle_ps(twos[source], twos[source + 2], 0x44);
-    fours[i + 1] = _mm256_shuffle_ps(twos[source], twos[source + 2], 0xee);
-  }
-  HX_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    v[i].value = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-    v[i + 4].value = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
-  }
-}
 
 /// Words [rows, columns], cut into panels of 2^shift columns that follow one another.
 struct Panels {
@@ -90,19 +130,19 @@ struct Panels {
 /// Reads the source in its stored order, asking for it some rows ahead: hardware prefetchers do not
 /// follow short runs at a long stride.
 template <bool Transpose, class T, int RowStep, int ColumnStep>
-HX_AVX2 __attribute__((flatten)) void pack_words(const Words<T, RowStep, ColumnStep> source,
+HX_PACK __attribute__((flatten)) void pack_words(const Words<T, RowStep, ColumnStep> source,
                                                  const Panels to) {
-  constexpr int band = Transpose ? 8 : 1;
+  constexpr int band = Transpose ? Packer::lanes : 1;
   const Index band_rows = source.rows / RowStep / band * band;
-  const Index vector_columns = source.columns / ColumnStep / 8 * 8;
+  const Index vector_columns = source.columns / ColumnStep / Packer::lanes * Packer::lanes;
   const auto ahead = static_cast<std::size_t>(16 * source.stride) * sizeof(T);
 
   for (Index row = 0; row < band_rows; row += band) {
-    for (Index column = 0; column < vector_columns; column += 8) {
-      Avx2::Vector v[band];
+    for (Index column = 0; column < vector_columns; column += Packer::lanes) {
+      Packer::Vector v[band];
       HX_UNROLL
       for (int i = 0; i < band; ++i) {
-        source.eight_words(v[i], row + i, column);
+        source.load(v[i], row + i, column);
         for (int half = 0; half < RowStep; ++half) {
           prefetch_past<CacheLevel::l2>(source.at(row + i, column) + half * source.stride, ahead);
         }
@@ -110,7 +150,7 @@ HX_AVX2 __attribute__((flatten)) void pack_words(const Words<T, RowStep, ColumnS
       if constexpr (Transpose) transpose(v);
       float* first = Transpose ? to.at(column, row) : to.at(row, column);
       HX_UNROLL
-      for (int i = 0; i < band; ++i) Avx2::store(first + i * to.row_stride, v[i]);
+      for (int i = 0; i < band; ++i) Packer::store(first + i * to.row_stride, v[i]);
     }
   }
 

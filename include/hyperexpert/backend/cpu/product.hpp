@@ -29,6 +29,17 @@ void serial_product(const Product<T, Out>& p) {
       return PackedProduct<Avx512, T, Out>::run(p);
     }
   }
+#elif defined(HX_NEON)
+  if constexpr (!std::same_as<T, double>) {
+    const CpuIsa isa = cpu_isa();
+    if (isa != CpuIsa::portable && p.k > 0) {
+      if (few_rows) return streaming_product<Neon>(p);
+      if constexpr (std::same_as<T, bfloat16>) {
+        if (isa == CpuIsa::neon_bf16) return PackedProduct<NeonBf16, T, Out>::run(p);
+      }
+      return PackedProduct<Neon, T, Out>::run(p);
+    }
+  }
 #endif
   if (few_rows) return streaming_product<Plain<Wide<T>>>(p);
   portable_product(p);

@@ -11,7 +11,7 @@ namespace hyperexpert::detail::cpu {
 
 inline constexpr int tile_rows = 6;
 
-#ifdef HX_X86
+#if defined(HX_X86) || defined(HX_NEON)
 
 /// Six rows of a against a packed block of b: out = start + a · b, in whole tiles.
 struct Strip {

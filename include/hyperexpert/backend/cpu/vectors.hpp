@@ -18,6 +18,14 @@
 #define HX_AVX512 __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")))
 #define HX_AVX512_BF16 \
   __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")))
+#elif defined(__AARCH64EL__) && !defined(__CUDACC__)  // not every nvcc parses <arm_neon.h>
+#define HX_NEON 1
+#include <arm_neon.h>
+#ifdef __clang__
+#define HX_NEON_BF16 __attribute__((target("bf16")))
+#else
+#define HX_NEON_BF16 __attribute__((target("+bf16")))
+#endif
 #endif
 
 // HX_INDEPENDENT: no iteration of the next loop reads what another writes.
@@ -184,6 +192,53 @@ struct Avx512Bf16 : Avx512 {
   HX_AVX512_BF16 static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
     sum.value = _mm512_dpbf16_ps(sum.value, reinterpret_cast<__m512bh>(a.value),
                                  reinterpret_cast<__m512bh>(b.value));
+  }
+};
+
+#elif defined(HX_NEON)
+
+/// Every 64-bit Arm CPU has it, so it needs no target.
+struct Neon {
+  static constexpr int lanes = 4;
+  static constexpr int tile_vectors = 4;     // of 32 registers: 6 × 4 sums, 4 of b, 1 of a
+  static constexpr int block_columns = 128;  // × 512 words: half of a 512 KiB L2 cache
+  static constexpr bool pairs = false;
+
+  struct Vector {
+    float32x4_t value;
+  };
+
+  template <class Body>
+  HX_WHOLE_KERNEL static void run(const Body& body) {
+    body();
+  }
+
+  static void load(Vector& v, const float* from) { v.value = vld1q_f32(from); }
+  static void load(Vector& v, const bfloat16* from) {
+    const uint16x4_t halves = vld1_u16(reinterpret_cast<const std::uint16_t*>(from));
+    v.value = vreinterpretq_f32_u32(vshll_n_u16(halves, 16));
+  }
+  static void store(float* to, const Vector& v) { vst1q_f32(to, v.value); }
+  static void broadcast(Vector& v, float value) { v.value = vdupq_n_f32(value); }
+  static void add(Vector& sum, const Vector& v) { sum.value = vaddq_f32(sum.value, v.value); }
+  static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
+    sum.value = vfmaq_f32(sum.value, a.value, b.value);
+  }
+  static float total(const Vector& v) { return vaddvq_f32(v.value); }
+};
+
+/// Pairs of bfloat16, as in Avx512Bf16.
+struct NeonBf16 : Neon {
+  static constexpr bool pairs = true;
+
+  template <class Body>
+  HX_NEON_BF16 HX_WHOLE_KERNEL static void run(const Body& body) {
+    body();
+  }
+
+  /// Not the intrinsic, which older compilers declare only if the whole build may use it.
+  HX_NEON_BF16 static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
+    asm("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum.value) : "w"(a.value), "w"(b.value));
   }
 };
 
