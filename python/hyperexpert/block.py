@@ -1,6 +1,7 @@
 """One module for the feed-forward block of any family, be it a teacher's or a student's.
 
-Model folders carry a copy of this file, so it imports only torch.
+Model folders carry a copy of this file, so it imports only torch. A weight is read only in
+the forward of the module that owns it, because that is when accelerate fetches an offloaded one.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 PRE_NORMS = ("norm", "router_norm", "routed_norm")
 POST_NORMS = ("base_post_norm", "routed_post_norm", "post_norm")
-LINEARS = ("base_gate", "enc", "g_u", "g_v")
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,12 @@ def _within(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
-def _parameter(tensor: Tensor | None) -> nn.Parameter | None:
-    return None if tensor is None else nn.Parameter(tensor.detach(), tensor.requires_grad)
+def _parameter(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach(), tensor.requires_grad)
+
+
+def _optional(tensors: dict[str, Tensor], name: str) -> nn.Parameter | None:
+    return _parameter(tensors[name]) if name in tensors else None
 
 
 class Projection(nn.Module):
@@ -73,18 +77,38 @@ class Projection(nn.Module):
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
-        self.weight = nn.Parameter(tensors["weight"].detach(), tensors["weight"].requires_grad)
-        self.bias = _parameter(tensors.get("bias"))
+        self.weight = _parameter(tensors["weight"])
+        self.bias = _optional(tensors, "bias")
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+class GeneratedU(nn.Module):
+    """U n with U = W z, never formed: W [r * d, c] is read as [r, d, c]."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = _parameter(weight)
+
+    def forward(self, z: Tensor, n: Tensor) -> Tensor:
+        rows = torch.split(self.weight, n.shape[1])
+        return torch.stack([(functional.linear(n.to(z.dtype), g.T) * z).sum(1) for g in rows], 1)
+
+
+class GeneratedV(GeneratedU):
+    """V n with V = W z, never formed: W [d * r, c] is read as [d, r * c]."""
+
+    def forward(self, z: Tensor, n: Tensor) -> Tensor:
+        outer = (n[:, :, None] * z[:, None]).flatten(1)
+        return functional.linear(outer, self.weight.reshape(-1, outer.shape[1]))
 
 
 class Norm(nn.Module):
     def __init__(self, form: Form, tensors: dict[str, Tensor], *, centred: bool) -> None:
         super().__init__()
         self.form, self.centred = form, centred
-        self.weight, self.bias = _parameter(tensors.get("weight")), _parameter(tensors.get("bias"))
+        self.weight, self.bias = _optional(tensors, "weight"), _optional(tensors, "bias")
 
     def forward(self, x: Tensor) -> Tensor:
         normalize = functional.layer_norm if self.centred else functional.rms_norm
@@ -128,9 +152,9 @@ class Router(nn.Module):
     def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
         super().__init__()
         self.form = form
-        self.weight = nn.Parameter(tensors["weight"].detach(), tensors["weight"].requires_grad)
-        self.bias = _parameter(tensors.get("bias"))
-        self.expert_scale = _parameter(tensors.get("expert_scale"))
+        self.weight = _parameter(tensors["weight"])
+        self.bias = _optional(tensors, "bias")
+        self.expert_scale = _optional(tensors, "expert_scale")
         self.register_buffer("selection_bias", tensors.get("selection_bias"))
         if not 0 < form.top_k <= len(self.weight):
             raise ValueError(f"top_k is {form.top_k}, but there are {len(self.weight)} experts")
@@ -185,11 +209,13 @@ class Block(nn.Module):
     def _adopt(self, parts: set[str], tensors: dict[str, Tensor]) -> None:
         form = self.form
         if parts & {"enc", "g_u", "g_v"}:
-            parts = parts | {"enc", "g_u", "g_v"}
+            self.enc = Projection(_within(tensors, "enc"))
+            self.g_u = GeneratedU(tensors["g_u.weight"])
+            self.g_v = GeneratedV(tensors["g_v.weight"])
         for name in filter(parts.__contains__, PRE_NORMS + POST_NORMS):
             self.add_module(name, Norm(form, _within(tensors, name), centred=False))
-        for name in filter(parts.__contains__, LINEARS):
-            self.add_module(name, Projection(_within(tensors, name)))
+        if "base_gate" in parts:
+            self.base_gate = Projection(_within(tensors, "base_gate"))
         self.base = Mlp(form, _within(tensors, "base")) if "base" in parts else None
         routed = parts & {"router", "experts"}
         self.router = Router(form, _within(tensors, "router")) if routed else None
@@ -244,14 +270,11 @@ class Block(nn.Module):
         return out
 
     def _generated(self, u: Tensor) -> Tensor:
-        """V gelu(U n) with U = g_u(z) and V = g_v(z), forming neither: G_U is [r, d, c]."""
-        d, gelu = self.form.d, ACTIVATIONS["gelu_tanh"]
-        g_u, g_v = self.get_parameter("g_u.weight"), self.get_parameter("g_v.weight")
-        n = functional.rms_norm(_wide(u), (d,), eps=GENERATOR_EPS).to(g_u.dtype)
-        z = gelu(self.part("enc", n))
-        a = [(functional.linear(n, g.T) * z).sum(1) for g in torch.split(g_u, d)]
-        h = gelu(torch.stack(a, 1))
-        return functional.linear((h[:, :, None] * z[:, None]).flatten(1), g_v.reshape(d, -1))
+        gelu = ACTIVATIONS["gelu_tanh"]
+        n = functional.rms_norm(_wide(u), (self.form.d,), eps=GENERATOR_EPS)
+        z = gelu(self.enc(n))
+        out: Tensor = self.g_v(z, gelu(self.g_u(z, n)))
+        return out
 
     def parameters_per_token(self) -> int:
         """The most that one token reads: all but the routed experts, and the top_k largest."""

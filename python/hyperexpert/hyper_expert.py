@@ -22,6 +22,19 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")
 
 
+class Generator(nn.Linear):
+    """g(z) is a matrix for each token, flattened; g(z, v) multiplies v by it, unformed."""
+
+    def forward(self, z: Tensor, v: Tensor | None = None) -> Tensor:
+        if v is None:
+            return super().forward(z)
+        columns = v.shape[1]
+        if columns**2 > self.out_features:  # Few rows, as U has: the weight is [r, d, c].
+            return torch.stack([(v @ g * z).sum(1) for g in torch.split(self.weight, columns)], 1)
+        outer = (v[:, :, None] * z[:, None]).flatten(1)  # The weight is [d, r * c].
+        return functional.linear(outer, self.weight.reshape(-1, outer.shape[1]))
+
+
 class GemmaHyperExpert(nn.Module):
     """y = x + base(u) + V gelu(U u), with U [r, d] and V [d, r] generated from gelu(enc(u)).
 
@@ -35,8 +48,8 @@ class GemmaHyperExpert(nn.Module):
         super().__init__()
         self.d, self.c, self.r, self.b = d, c, r, b
         self.enc = nn.Linear(d, c)
-        self.g_u = nn.Linear(c, r * d, bias=False)
-        self.g_v = nn.Linear(c, d * r, bias=False)
+        self.g_u = Generator(c, r * d, bias=False)
+        self.g_v = Generator(c, d * r, bias=False)
         self.b_fc = nn.Linear(d, b)
         self.b_proj = nn.Linear(b, d)
         self.register_buffer("input_scale", torch.ones(d) if normalize else None)
@@ -57,10 +70,7 @@ class GemmaHyperExpert(nn.Module):
         """What the expert adds to x."""
         u = self._branch_input(x).reshape(-1, self.d)
         z = gelu_tanh(self.enc(u))
-        # Neither U nor V is formed: g_u's weight is read as [r, d, c], and g_v's as [d, r * c].
-        a = torch.stack([(u @ g * z).sum(1) for g in torch.split(self.g_u.weight, self.d)], 1)
-        outer = (gelu_tanh(a)[:, :, None] * z[:, None]).flatten(1)
-        generated = functional.linear(outer, self.g_v.weight.reshape(self.d, -1))
+        generated: Tensor = self.g_v(z, gelu_tanh(self.g_u(z, u)))
         return (self._dense(u) + generated).view(x.shape).to(x.dtype)
 
     def _dense(self, u: Tensor) -> Tensor:

@@ -132,6 +132,19 @@ def test_weights_have_the_mode_of_the_other_files(folder):
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
+def test_blocks_offloaded_to_disk_compute_the_same(folder, ids, tmp_path):
+    devices = dict.fromkeys(
+        ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], "cpu"
+    )
+    options = {
+        "device_map": devices | {"model.layers": "disk"},
+        "offload_folder": tmp_path / "disk",
+    }
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+    assert model.model.layers[1].mlp.g_u.weight.is_meta
+    assert_close(model(ids).logits, load_folder(folder)(ids).logits)
+
+
 def test_a_trusting_pipeline_generates(folder):
     pipeline = hf.pipeline("text-generation", str(folder), trust_remote_code=True)
     assert pipeline("abc", max_new_tokens=2)[0]["generated_text"].startswith("abc")
