@@ -24,20 +24,27 @@ fs::path layer_folder(const Settings& settings, hx::Index layer) {
   return fs::path(settings.out) / ("layer_" + std::to_string(layer));
 }
 
-/// Refuses, before any work, what would fail halfway or mix two caches.
+/// Refuses, before any work, what would fail halfway or mix two caches. What an interrupted capture
+/// left of these layers goes.
 void prepare(const Settings& settings, hx::Index n_layer, hx::Index bytes_per_layer) {
   for (const hx::Index layer : settings.layers) {
     const fs::path folder = layer_folder(settings, layer);
     hx::require(layer >= 0 && layer < n_layer, "--layers: there is no layer ", layer,
                 "; the model has layers 0 to ", n_layer - 1);
-    hx::require(!exists(folder) || is_empty(folder), folder.string(),
-                " already holds a cache: remove it, or choose another --out");
+    hx::require(!exists(folder) || is_empty(folder) || hx::unfinished_by(folder) == "capture",
+                folder.string(), " already holds a cache: remove it, or choose another --out");
   }
-  fs::create_directories(settings.out);
+  for (const hx::Index layer : settings.layers) {
+    if (hx::unfinished_by(layer_folder(settings, layer)) != "capture") continue;
+    for (const auto& entry : fs::directory_iterator(layer_folder(settings, layer))) {
+      if (entry.path().filename().string().starts_with("shard_")) remove(entry.path());
+    }
+  }
   const std::uintmax_t bytes = settings.layers.size() * bytes_per_layer;
   hx::require(bytes <= fs::space(settings.out).available, settings.out, ": the caches need ", bytes,
               " bytes, but the disk has room for ", fs::space(settings.out).available);
-  for (const hx::Index layer : settings.layers) create_directory(layer_folder(settings, layer));
+  for (const hx::Index layer : settings.layers)
+    hx::mark_unfinished(layer_folder(settings, layer), "capture");
 }
 
 template <class B, class T>
@@ -57,6 +64,8 @@ void capture(Settings settings) {
   const hx::Index sequences = (tokens + length - 1) / length;
   const hx::Index per_shard = std::max<hx::Index>(1, 8192 / length);
   const hx::Index shards = (sequences + per_shard - 1) / per_shard;
+  const hx::FolderLock lock(settings.out);
+  const std::string teacher = example::teacher_fingerprint(settings.model);
   prepare(settings, model.options().n_layer, 2 * tokens * width * hx::Index{sizeof(T)});
 
   example::Progress progress("capture", shards, tokens / shards);
@@ -72,7 +81,10 @@ void capture(Settings settings) {
     const hx::Index rows = std::min(whole[0], tokens - shard * per_shard * length);
     const std::string number = std::to_string(1'000'000 + shard).substr(1);
     for (const hx::Index layer : settings.layers) {
+      hx::require(hx::all_finite(blocks[layer].y), "the output of block ", layer,
+                  " is not finite: the model has diverged");
       hx::SafetensorsWriter writer;
+      writer.metadata.insert({{"teacher", teacher}, {"layer", std::to_string(layer)}});
       writer.add("x", blocks[layer].x.reshape(whole).slice(0, rows));
       writer.add("y", blocks[layer].y.reshape(whole).slice(0, rows));
       writer.add("offsets", hx::Tensor<hx::EigenCpu, hx::Index>({std::ssize(offsets)}, offsets));
@@ -80,6 +92,7 @@ void capture(Settings settings) {
     }
     progress.update(shard + 1, hx::format_count(shard * per_shard * length + rows) + " tokens");
   }
+  for (const hx::Index layer : settings.layers) hx::mark_finished(layer_folder(settings, layer));
 }
 
 }  // namespace

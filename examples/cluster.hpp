@@ -6,8 +6,6 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
-#include <hyperexpert/mpi/gradients.hpp>
-#include <hyperexpert/mpi/rel_mse.hpp>
 #include <hyperexpert/mpi/replicas.hpp>
 #include <iostream>
 #include <optional>
@@ -36,23 +34,37 @@ class Cluster {
     int status = 0;
     try {
       join();
-      app.parse(argc, argv);
+      require_not_a_lone_copy();
+      use_allocated_threads(world.node());
+      parse(app, argc, argv);
       body();
     } catch (const CLI::ParseError& error) {  // the same on every rank
       status = world.rank() == 0 ? app.exit(error) : error.get_exit_code();
     } catch (const std::exception& error) {
-      failure = with_flags(app, error.what());
+      failure = describe(app, error);
     }
     return leave(failure) ? status : 1;
   }
 
-  /// Whether a signal has asked any rank of the group to stop. All of them must ask, each step.
-  static bool should_stop(const hx::Communicator& group) { return group.any(stop_requested); }
-
  private:
   static void print_error(const std::string& message) { std::cerr << "error: " + message + '\n'; }
 
+  /// Copies that know nothing of each other would each do all the work, and write the same files.
+  void require_not_a_lone_copy() const {
+    for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE",
+                             "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"}) {
+      const char* value = std::getenv(name);
+      const int copies = value != nullptr ? std::atoi(value) : 1;
+      hx::require(copies <= 1 || world.size() > 1, name, " says that ", copies,
+                  " copies of this program were started, but it finds no other; ", remedy,
+                  ". If each copy has work of its own, unset ", name);
+    }
+  }
+
 #ifdef HYPEREXPERT_WITH_MPI
+  static constexpr const char* remedy =
+      "start it with the mpirun of the MPI that it was built with, or with srun --mpi=pmix";
+
   // NOLINTBEGIN(bugprone-casting-through-void): Open MPI's constants are such casts
   void join() {
     // What Open MPI's, MPICH's and Slurm's launchers set.
@@ -61,12 +73,7 @@ class Cluster {
       return;
     world = session_.emplace().world();
     if (world.rank() > 0) std::cout.setstate(std::ios::failbit);
-    const hx::Communicator node = world.node();
-    local_rank = node.rank();
-    if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-      const int cores = static_cast<int>(std::thread::hardware_concurrency());
-      hx::set_cpu_threads(std::clamp(cores / node.size(), 1, hx::cpu_threads()));
-    }
+    local_rank = world.node().rank();
     // mpirun kills its ranks a second after it passes on SIGTERM, but waits after SIGUSR1.
     std::signal(SIGUSR1, [](int /*signal*/) { stop_requested = true; });
   }
@@ -98,15 +105,10 @@ class Cluster {
 
   std::optional<hx::MpiSession> session_;
 #else
-  /// Copies that know nothing of each other would write the same files.
-  static void join() {
-    for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
-      const char* size = std::getenv(name);
-      hx::require(size == nullptr || std::string(size) == "1",
-                  "this program was built without MPI, so it cannot run under mpirun; install MPI "
-                  "(libopenmpi-dev) and build it again");
-    }
-  }
+  static constexpr const char* remedy =
+      "it was built without MPI: install MPI (libopenmpi-dev) and build it again";
+
+  static void join() {}
 
   static bool leave(const std::optional<std::string>& failure) {
     if (failure) print_error(*failure);

@@ -4,7 +4,6 @@
 #include <hyperexpert/distill.hpp>
 #include <iomanip>
 #include <iostream>
-#include <optional>
 #include <string>
 
 #include "cluster.hpp"
@@ -72,21 +71,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   return cluster.run(app, argc, argv, [&] {
     example::catch_stop_signals();
     target.local_rank = cluster.local_rank;
-    std::optional<example::Progress> progress;
-    const hx::DistillCallbacks callbacks{
-        .on_start = [&](const std::string& label, hx::Index step,
-                        hx::Index steps) { progress.emplace(label, steps, options.batch, step); },
-        .on_step =
-            [&](hx::Index step, double loss) {
-              progress->update(step, "loss " + hx::format_number(loss, 3));
-            },
-        .on_note =
-            [&](const std::string& text) {
-              const std::string note = example::with_flags(app, text);
-              progress ? progress->say(note) : void(std::cout << note << '\n');
-            },
-        .should_stop = [] { return example::stop_requested.load(); }};
-
+    hx::DistillCallbacks callbacks = example::shown_progress(app, options.batch);
+    callbacks.should_stop = example::should_stop;
     target.dispatch([&]<class B, class T>() {
       const bool finished = hx::distill<B, T>(cache, out, options, callbacks, cluster.world);
       hx::require(finished, "stopped by a signal; run the same command with --resume to go on");

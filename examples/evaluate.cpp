@@ -28,7 +28,7 @@ class Table {
 
   template <class Model>
   void add(const std::string& name, const Model& model, const example::Text& text) {
-    const double cross_entropy = text.cross_entropy(model);
+    const double cross_entropy = text.score(model, "the row '" + name + "'");
     if (rows.empty()) {
       teacher_ = cross_entropy;
       print(header);
@@ -67,6 +67,10 @@ void add_sample(hx::Report& report, const std::string& title, const Model& model
 
 template <class B, class T>
 void evaluate(const Settings& settings) {
+  if (!settings.report.empty()) {
+    const auto folder = std::filesystem::absolute(settings.report).parent_path();
+    hx::require(is_directory(folder), "--report: there is no folder ", folder.string());
+  }
   const auto load = [&] { return example::load_teacher<B, T>(settings.model); };
   const auto teacher = load();
   const example::Text text(settings.text, teacher.options().block_size);
@@ -78,7 +82,7 @@ void evaluate(const Settings& settings) {
   Table table;
   table.add("teacher", teacher, text);
   if (has_experts) {
-    for (const auto& [layer, file] : example::expert_files(settings.experts)) {
+    for (const auto& [layer, file] : hx::expert_files(settings.experts)) {
       auto model = load();
       example::splice_file(model, layer, file);
       table.add("block " + std::to_string(layer) + " replaced", model, text);

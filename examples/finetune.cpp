@@ -4,14 +4,13 @@
 #include <filesystem>
 #include <hyperexpert/train/loop.hpp>
 #include <iostream>
+#include <map>
 #include <string>
 
 #include "model_folder.hpp"
 #include "progress.hpp"
 
 namespace {
-
-constexpr hx::Index max_layers = 128;  // a tape's capacity is fixed at compile time
 
 struct Settings {
   std::string model;
@@ -25,14 +24,20 @@ struct Settings {
 };
 
 template <class B, class T>
-void finetune(const Settings& settings) {
+void finetune(const CLI::App& app, const Settings& settings) {
   const std::filesystem::path out = settings.out;
-  hx::require(!exists(out) || is_empty(out), settings.out, " is not empty: choose another --out");
+  const hx::FolderLock lock(out);
+  hx::require(is_empty(out), settings.out, " is not empty: choose another --out");
   const auto teacher = example::load_teacher<B, T>(settings.model);
   const auto student = example::load_spliced<B, T>(settings.model, settings.experts);
   const hx::Index length = teacher.options().block_size;
   const example::Text text(settings.text, length);
-  const double before = text.cross_entropy(student);
+  example::require_room_for_batch<B, T>(teacher.options(), settings.batch);
+  const double before = text.score(student, "the model with " + settings.experts);
+  const double target = text.score(teacher, settings.model);
+  std::map<hx::Index, hx::Metadata> origins;
+  for (const auto& [layer, file] : hx::expert_files(settings.experts))
+    origins[layer] = hx::provenance_of(hx::Safetensors(file));
 
   hx::set_frozen(student, true);
   for (const auto& block : student.blocks) hx::set_frozen(block.expert, false);
@@ -50,34 +55,31 @@ void finetune(const Settings& settings) {
   const hx::CosineSchedule schedule{
       .lr = settings.lr, .warmup_steps = settings.steps / 10, .steps = settings.steps};
 
-  hx::Tape<B, hx::MicroDeepSeek<B, T>::tape_nodes(max_layers)> tape;
+  hx::GrowingTape<B> tape;
   tape.set_training(false);  // no dropout: the teacher's logits have none
-  hx::StepGuard guard;
-  example::Progress progress("finetune", settings.steps, settings.batch * length);
-  for (hx::Index step = 1; step <= settings.steps; ++step) {
-    const example::Batch<B> batch(text.training(),
-                                  text.random_starts(settings.seed, step, settings.batch), length);
+  const auto differentiate = [&](hx::Index step) {
+    const example::Batch<B> batch(
+        text.training(), text.random_starts(settings.seed, step + 1, settings.batch), length);
     tape.clear();
-    optimizer.zero_grad();
-    optimizer.set_lr(schedule(step - 1));
     const auto loss =
         hx::kl_divergence(tape, student(tape, batch.ids).logits, teacher(batch.ids).logits);
     tape.backward(loss);
-    if (guard.accept(step, hx::clip_grad_norm(student, 1))) {
-      optimizer.step();
-    } else {
-      progress.say("skipped step " + std::to_string(step) + ": its gradient is not finite");
-    }
-    progress.update(step, "KL " + hx::format_number(loss.item(), 3));
-  }
+    return loss.item();
+  };
+  hx::run_steps(student, optimizer, {settings.steps, schedule, differentiate},
+                {.label = "finetune",
+                 .callbacks = example::shown_progress(app, settings.batch * length, "KL")});
 
-  for (const auto& [layer, file] : example::expert_files(settings.experts)) {
+  const double after = text.score(student, "the tuned model");
+  hx::mark_unfinished(out, "finetune");
+  for (const auto& [layer, origin] : origins) {
     const auto folder = out / ("layer_" + std::to_string(layer));
     create_directories(folder);
-    hx::save(folder / "expert.safetensors", *student.blocks[layer].expert);
+    hx::save(folder / "expert.safetensors", *student.blocks[layer].expert, origin);
   }
-  std::cout << "held-out cross-entropy: " << before << " before, " << text.cross_entropy(student)
-            << " after, " << text.cross_entropy(teacher) << " for the teacher\n";
+  hx::mark_finished(out);
+  std::cout << "held-out cross-entropy: " << before << " before, " << after << " after, " << target
+            << " for the teacher\n";
 }
 
 }  // namespace
@@ -98,6 +100,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   app.add_option("--seed", settings.seed, "For the batches");
   target.add_device_flag(app);
   return example::run(app, argc, argv, [&] {
-    target.on_device([&]<class B, class T>() { finetune<B, T>(settings); });
+    target.on_device([&]<class B, class T>() { finetune<B, T>(app, settings); });
   });
 }

@@ -4,12 +4,17 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <csignal>
 #include <exception>
 #include <hyperexpert/expert.hpp>
 #include <iostream>
+#include <new>
+#include <stdexcept>
 #include <string>
-#include <utility>
-#include <vector>
+#include <system_error>
+
+#include "flags.hpp"
+#include "threads.hpp"
 
 #ifdef __CUDACC__
 #include <hyperexpert/cuda.hpp>
@@ -19,40 +24,32 @@ namespace hx = hyperexpert;
 
 namespace example {
 
-/// For a flag's check(). CLI11's own names a range that ends at 1.8e308.
-inline const CLI::Validator positive(
-    [](const std::string& text) {
-      return CLI::PositiveNumber(text).empty() ? "" : "must be above 0, but is " + text;
-    },
-    "> 0");
-
-/// The library's messages name options, as in `buffer_mib`. This names the app's flags instead.
-inline std::string with_flags(const CLI::App& app, std::string text) {
-  std::vector<std::pair<std::string, std::string>> spellings{
-      {"T = bfloat16", "--dtype bf16"}, {"the option uint16_is_bfloat16", "--uint16-is-bf16"}};
-  for (const CLI::Option* option : app.get_options()) {
-    std::string name = option->get_single_name();
-    std::replace(name.begin(), name.end(), '-', '_');
-    spellings.emplace_back(std::string(1, '`').append(name).append(1, '`'), option->get_name());
-  }
-  for (const auto& [name, flag] : spellings) {
-    for (auto at = text.find(name); at != std::string::npos; at = text.find(name, at))
-      text.replace(at, name.size(), flag);
-  }
-  return text;
+/// What to tell the user of an error.
+inline std::string describe(const CLI::App& app, const std::exception& error) {
+  const bool memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+                      dynamic_cast<const std::length_error*>(&error) != nullptr;
+  const std::string text = memory ? "out of memory" : with_flags(app, error.what());
+  const auto* system = dynamic_cast<const std::system_error*>(&error);
+  if (system != nullptr && system->code() == std::errc::resource_unavailable_try_again)
+    return "cannot start a thread: this job's limit on memory or on processes is reached";
+  return text.starts_with("out of memory")
+             ? text + "; choose smaller sizes, or allow this job more (ulimit -v, --mem)"
+             : text;
 }
 
 /// Parses the flags and runs the body. Returns the exit status.
 template <class Body>
 int run(CLI::App& app, int argc, char** argv, const Body& body) {
   try {
-    app.parse(argc, argv);
+    parse(app, argc, argv);
+    use_allocated_threads();
+    std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes becomes an error that names the file
     body();
     return 0;
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
   } catch (const std::exception& error) {
-    std::cerr << "error: " << with_flags(app, error.what()) << '\n';
+    std::cerr << "error: " << describe(app, error) << '\n';
     return 1;
   }
 }

@@ -7,7 +7,10 @@
 #include <cmath>
 #include <cstdlib>
 #include <hyperexpert/report/markup.hpp>
+#include <hyperexpert/train/loop.hpp>
 #include <iostream>
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -78,5 +81,23 @@ class Progress {
   bool terminal_ = isatty(STDOUT_FILENO) != 0 && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr;
   bool open_ = false;  // whether the cursor stands after a bar
 };
+
+/// Callbacks that show a loop's progress and notes. `measure` is what the loss is called.
+inline hx::TrainCallbacks shown_progress(const CLI::App& app, hx::Index tokens_per_step,
+                                         const std::string& measure = "loss") {
+  const auto progress = std::make_shared<std::optional<Progress>>();
+  return {
+      .on_start = [=](const std::string& label, hx::Index step,
+                      hx::Index steps) { progress->emplace(label, steps, tokens_per_step, step); },
+      .on_step =
+          [=](hx::Index step, double loss) {
+            (*progress)->update(step, measure + ' ' + hx::format_number(loss, 3));
+          },
+      .on_note =
+          [progress, &app](const std::string& text) {
+            const std::string note = with_flags(app, text);
+            *progress ? (*progress)->say(note) : void(std::cout << note << '\n');
+          }};
+}
 
 }  // namespace example

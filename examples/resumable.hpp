@@ -21,6 +21,8 @@ inline void add_run_flags(CLI::App& app, hx::RunOptions& options) {
 /// Set by SIGINT and SIGTERM, after catch_stop_signals(). The loop then saves and stops.
 inline std::atomic<bool> stop_requested{false};
 
+inline bool should_stop() { return stop_requested; }
+
 inline void catch_stop_signals() {
   for (const int signal : {SIGINT, SIGTERM}) {
     std::signal(signal, [](int /*signal*/) { stop_requested = true; });

@@ -3,11 +3,14 @@
 // Text for the language-model examples. Tokens are bytes, and the last tenth is held out.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <hyperexpert/io.hpp>
 #include <hyperexpert/micro_deepseek.hpp>
+#include <hyperexpert/report/markup.hpp>
+#include <iostream>
 #include <iterator>
 #include <span>
 #include <string>
@@ -58,6 +61,7 @@ class Text {
     std::ifstream file(path, std::ios::binary);
     hx::require(file.is_open() && !is_directory(path), "cannot read the text file ", path.string());
     bytes_.assign(std::istreambuf_iterator<char>(file), {});
+    note_encoding(path);
     const hx::Index least = std::max<hx::Index>(20, (length + 1) * 10 / 9 + 1);
     hx::require(std::ssize(bytes_) >= least, path.string(), " is too short: it has ", bytes_.size(),
                 " bytes, and a block size of ", length, " with a tenth held out needs ", least);
@@ -102,9 +106,45 @@ class Text {
     return total / static_cast<double>(predicted);
   }
 
+  /// The same over all of it, as a result: `name` says whose, if it is not finite.
+  template <class Model>
+  double score(const Model& model, const std::string& name) const {
+    const double nats = cross_entropy(model);
+    hx::require(std::isfinite(nats), "the held-out cross-entropy of ", name,
+                " is not finite: its training has diverged, and needs a lower learning rate");
+    return nats;
+  }
+
  private:
+  /// Any bytes can be modelled, but whoever saved a text like this may not know that they count.
+  void note_encoding(const std::filesystem::path& path) const {
+    const auto note = [&](bool found, const char* what) {
+      if (found)
+        std::cerr << "note: " + path.string() + " has " + what +
+                         "; tokens are bytes, so it is modelled as it is\n";
+    };
+    note(bytes_.find('\0') != std::string::npos,
+         "NUL bytes, so it is probably UTF-16 or not text, where UTF-8 is usual");
+    note(bytes_.starts_with("\xef\xbb\xbf"), "a byte order mark");
+    note(bytes_.find('\r') != std::string::npos, "CR or CRLF line ends");
+  }
+
   std::string bytes_;
   hx::Index length_;
 };
+
+/// Refuses a batch whose activations and their gradients, of which this counts the largest, cannot
+/// fit. The kernel would grant the memory, and then kill the process.
+template <class B, class T>
+void require_room_for_batch(const hx::MicroDeepSeekOptions& model, hx::Index sequences) {
+  const auto real = [](hx::Index size) { return static_cast<double>(size); };
+  const double block =
+      real(model.n_embd) * (8 + 2 * real(model.top_k) * real(model.experts.hidden_mult));
+  const double bytes = 2 * sizeof(T) * real(sequences) * real(model.block_size) *
+                       (real(model.vocab_size) + real(model.n_layer) * block);
+  hx::require(bytes <= static_cast<double>(B::total_memory()), "a step with this `batch` needs ",
+              hx::format_number(bytes / 1e9, 3), " GB or more, but there are ", B::total_memory(),
+              " bytes of memory");
+}
 
 }  // namespace example

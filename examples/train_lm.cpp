@@ -2,6 +2,7 @@
 
 #include <hyperexpert/train/loop.hpp>
 #include <iostream>
+#include <optional>
 #include <string>
 
 #include "cluster.hpp"
@@ -10,8 +11,6 @@
 #include "training_charts.hpp"
 
 namespace {
-
-constexpr hx::Index max_layers = 128;  // a tape's capacity is fixed at compile time
 
 struct Settings {
   std::string text;
@@ -24,7 +23,7 @@ struct Settings {
   hx::RunOptions run;
 };
 
-/// Leaves the gradients of the whole batch's loss on every rank. Returns what to log of it.
+/// Leaves this rank's terms of the gradients. Returns what to log of the whole batch.
 template <class B, class T>
 hx::Record backpropagate(const hx::MicroDeepSeek<B, T>& model, hx::Recorder<B>& tape,
                          const example::Text& text, const std::vector<hx::Index>& starts,
@@ -42,7 +41,7 @@ hx::Record backpropagate(const hx::MicroDeepSeek<B, T>& model, hx::Recorder<B>& 
     losses = {share.fraction * out.cross_entropy.item(), share.fraction * out.router_loss.item()};
     loads = out.loads;
   }
-  hx::all_reduce_gradients(world, model);
+  if (options.routing.sigmoid_scores) hx::average_buffers(world, model);
   world.sum(std::span(losses));
   for (auto& layer : loads) world.sum(std::span(layer));
   return {{"event", "train"},
@@ -52,11 +51,17 @@ hx::Record backpropagate(const hx::MicroDeepSeek<B, T>& model, hx::Recorder<B>& 
 }
 
 template <class B, class T>
-void train(const Settings& settings, const hx::Communicator& world) {
+void train(const CLI::App& app, const Settings& settings, const hx::Communicator& world) {
   using Model = hx::MicroDeepSeek<B, T>;
   hx::Rng rng(settings.seed);
   Model model(settings.model, rng);
   const example::Text text(settings.text, settings.model.block_size);
+  example::require_room_for_batch<B, T>(settings.model, world.share(settings.batch).count);
+  if (settings.model.top_k == 1 && settings.model.num_experts > 1 &&
+      settings.model.routing.renormalize) {
+    std::cout << "note: with --top-k 1 the renormalised weight is always 1, so the gate learns "
+                 "next to nothing; add --no-renormalize\n";
+  }
   hx::AdamW optimizer(model, {.beta2 = 0.99,
                               .weight_decay = 0.1,
                               .groups = {{.matches = hx::is_vector, .weight_decay = 0}}});
@@ -72,54 +77,64 @@ void train(const Settings& settings, const hx::Communicator& world) {
                 {"lr", hx::Record(settings.lr).dump()},
                 {"seed", std::to_string(settings.seed)},
                 {"dtype", std::same_as<T, float> ? "fp32" : "bf16"}});
-  const hx::RunFolder run(settings.out, settings.run, fixed);
-  if (run.finished()) return void(std::cout << settings.out << " has finished already\n");
-  hx::Index step = run.restore(model, optimizer).step;
-  hx::broadcast_parameters(world, model);
+  std::optional<hx::FolderLock> lock;
+  if (world.rank() == 0) lock.emplace(settings.out);
   world.barrier();
-  const bool writes = world.rank() == 0;
-  hx::MetricsLog log = writes ? run.start(step) : hx::MetricsLog();
+  const hx::RunFolder run(settings.out, settings.run, fixed, "model.safetensors");
+  if (run.finished()) return void(std::cout << settings.out << " has finished already\n");
+  hx::broadcast_parameters(world, model);
 
-  hx::Tape<B, Model::tape_nodes(max_layers) + 1> tape;
-  hx::StepGuard guard;
-  example::Progress progress("train", settings.steps, settings.batch * settings.model.block_size,
-                             step);
-  while (step < settings.steps) {
-    optimizer.zero_grad();
-    optimizer.set_lr(schedule(step));
-    hx::Record record = backpropagate(
-        model, tape, text, text.random_starts(settings.seed, step, settings.batch), world);
-    record["step"] = ++step;
-    if (guard.accept(step, hx::clip_grad_norm(model, 1))) {
-      optimizer.step();
-    } else {
-      record["event"] = "skipped";
-      progress.say("skipped step " + std::to_string(step) + ": its gradient is not finite");
-    }
-
+  hx::GrowingTape<B> tape;
+  hx::Record record;
+  const auto differentiate = [&](hx::Index step) {
+    record = backpropagate(model, tape, text,
+                           text.random_starts(settings.seed, step, settings.batch), world);
+    return hx::number_of(record["cross_entropy"]) / world.size();
+  };
+  const auto log_step = [&](const hx::StepReport& report, hx::MetricsLog& log) {
     const auto times_in_all = [&](hx::Index count) {
-      return step * count % settings.steps < count;
+      return report.step * count % settings.steps < count;
     };
-    if (writes && times_in_all(10)) record["held_out"] = text.cross_entropy(model, 8192);
-    if (times_in_all(200) || !guard.healthy()) log.write(record);
-    progress.update(step, "loss " + hx::format_number(hx::number_of(record["cross_entropy"]), 3));
-    const bool stop = example::Cluster::should_stop(world);
-    if (writes && guard.healthy() && (stop || run.due(step))) run.save(model, optimizer, step);
-    hx::require(!stop, "stopped by a signal; run the same command with --resume to go on");
-  }
-  if (!writes) return;
+    record["step"] = report.step;
+    if (times_in_all(10)) record["held_out"] = text.cross_entropy(model, 8192);
+    if (times_in_all(200) && !report.skipped) log.write(record);
+  };
+  hx::TrainCallbacks callbacks =
+      example::shown_progress(app, settings.batch * settings.model.block_size);
+  callbacks.should_stop = example::should_stop;
+  auto log = hx::run_steps(model, optimizer, {settings.steps, schedule, differentiate, log_step},
+                           {"train", &run, callbacks, world});
+  hx::require(log.has_value(), "stopped by a signal; run the same command with --resume to go on");
+  if (world.rank() > 0) return;
 
+  const double cross_entropy = text.score(model, "the model");
   hx::save(run.path() / "model.safetensors", model);
-  const double cross_entropy = text.cross_entropy(model);
   const std::string summary = hx::format_count(model.footprint()) +
                               " parameters; held-out cross-entropy " +
                               hx::format_number(cross_entropy, 5) + " nats per byte";
   hx::Report report("MicroDeepSeek on " + std::filesystem::path(settings.text).filename().string());
   report.paragraph(summary);
-  example::add_training_charts(report, log.records());
+  example::add_training_charts(report, log->records());
   report.write(run.path() / "report.html");
-  run.finish(log, {{"cross_entropy", cross_entropy}, {"parameters", model.footprint()}});
+  run.finish(*log, {{"cross_entropy", cross_entropy}, {"parameters", model.footprint()}});
   std::cout << summary << "\nReport: " << (run.path() / "report.html").string() << '\n';
+}
+
+void add_moe_flags(CLI::App& app, hx::MicroDeepSeekOptions& model) {
+  hx::RoutingOptions& routing = model.routing;
+  app.add_flag_callback(
+      "--no-renormalize", [&routing] { routing.renormalize = false; },
+      "Do not divide the chosen scores by their sum; for --top-k 1");
+  app.add_option("--logit-loss", routing.logit_loss, "Times the router's mean squared logit");
+  app.add_option("--balance-loss", routing.balance_loss, "Times the loads' imbalance");
+  app.add_option("--z-loss", routing.z_loss, "Times the router's mean squared logsumexp");
+  app.add_flag("--sigmoid-scores", routing.sigmoid_scores, "Route as DeepSeek-V3 does");
+  app.add_option("--bias-rate", routing.bias_rate, "With those, the balancing bias's step");
+  app.add_flag("--detach-routing-weights", model.detach_routing_weights,
+               "Train the gate on the router loss alone");
+  app.add_option("--hidden-mult", model.experts.hidden_mult, "An expert's width, over --n-embd");
+  app.add_flag("--gated", model.experts.gated, "SwiGLU experts");
+  app.add_option("--shared", model.experts.shared, "Experts that every token uses");
 }
 
 }  // namespace
@@ -131,13 +146,13 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   app.add_option("--text", settings.text, "Any file")->required();
   app.add_option("--out", settings.out, "The folder to write")->required();
   app.option_defaults()->always_capture_default();
-  app.add_option("--n-layer", settings.model.n_layer, "Layers")
-      ->check(CLI::Range(hx::Index{1}, max_layers));
+  app.add_option("--n-layer", settings.model.n_layer, "Layers")->check(example::positive);
   app.add_option("--n-head", settings.model.n_head, "Attention heads");
   app.add_option("--n-embd", settings.model.n_embd, "The width");
   app.add_option("--block-size", settings.model.block_size, "Tokens in a sequence");
   app.add_option("--num-experts", settings.model.num_experts, "Experts in a layer");
   app.add_option("--top-k", settings.model.top_k, "Experts for each token");
+  add_moe_flags(app, settings.model);
   app.add_option("--dropout", settings.model.dropout, "The dropout rate");
   app.add_option("--batch", settings.batch, "Sequences in a step, over all ranks")
       ->check(example::positive);
@@ -151,6 +166,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   return cluster.run(app, argc, argv, [&] {
     example::catch_stop_signals();
     target.local_rank = cluster.local_rank;
-    target.dispatch([&]<class B, class T>() { train<B, T>(settings, cluster.world); });
+    target.dispatch([&]<class B, class T>() { train<B, T>(app, settings, cluster.world); });
   });
 }

@@ -2,9 +2,14 @@
 // learns.
 
 #include <cmath>
+#include <hyperexpert/distill.hpp>
 #include <hyperexpert/io.hpp>
 #include <hyperexpert/micro_deepseek.hpp>
 #include <iostream>
+
+#ifdef HYPEREXPERT_WITH_MPI
+#include <hyperexpert/mpi.hpp>
+#endif
 
 #ifdef __CUDACC__
 #include <hyperexpert/cuda.hpp>
@@ -37,6 +42,31 @@ void train(const char* name, const Module& module, const LossOf& loss_of) {
     losses.push_back(loss.item());
   }
   hx::require(losses.back() < 0.9 * losses.front(), name, " does not learn");
+}
+
+/// distill.hpp, on the ranks given.
+void distill(hx::Rng& rng, const hx::Communicator& ranks) {
+  const auto x = hx::randn<hx::EigenCpu, float>({200, 8}, rng);
+  auto y = x.clone();
+  for (float& value : y.mutable_span()) value *= 2;
+#ifndef __CUDACC__  // nvcc builds the same call in examples/distill.cpp
+  std::filesystem::create_directory("cache");
+  hx::save_npy("cache/x.npy", x);
+  hx::save_npy("cache/y.npy", y);
+  const hx::DistillOptions options{.b = {16}, .steps = 50, .batch = 32, .run = {.overwrite = true}};
+  hx::require(hx::distill<B, float>("cache", "out", options, hx::DistillCallbacks{}, ranks),
+              "distill stopped");
+  const hx::Record result = hx::read_distilled("out").at(0).result;
+  hx::require(hx::number_of(result["expert"]["median"]) < 0.5, "distill does not learn");
+#endif
+
+  const hx::Cache cache(x, y);
+  const hx::Linear<B, float> student({8, 8}, rng);
+  const hx::Errors errors =
+      hx::fit(student, cache, {.steps = 100, .batch = 32, .lr = 0.1, .seed = 1}, {}, {}, ranks);
+  hx::require(errors.median < 0.5, "fit does not learn");
+  hx::BatchStream<B, float> stream(cache, {.batch = 32, .seed = 1});
+  hx::require(stream.next().x.shape() == hx::Shape{32, 8}, "a batch has another shape");
 }
 
 }  // namespace
@@ -77,6 +107,15 @@ int main() try {
                               [&](auto& tape) { return model(tape, ids, ids).loss; });
   const auto text = model.generate({3}, {.max_new_tokens = 6, .temperature = 1, .top_k = 4}, rng);
   hx::require(text.size() == 7, "generate made ", text.size(), " tokens");
+
+#ifdef HYPEREXPERT_WITH_MPI
+  const hx::MpiSession mpi;
+  hx::broadcast_parameters(mpi.world(), expert);
+  hx::all_reduce_gradients(mpi.world(), expert);
+  distill(rng, mpi.world());
+#else
+  distill(rng, {});
+#endif
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -69,6 +69,23 @@ BOOST_AUTO_TEST_CASE(a_bad_cache_names_its_file_and_cause) {
                        {"1000000", "changed"});
 }
 
+BOOST_AUTO_TEST_CASE(a_shard_with_other_names_is_not_skipped) {
+  const Matrix rows({10, 3});
+  cache(rows, rows);
+  files::write_all(folder / "more.safetensors", {{"input", rows}, {"output", rows}});
+  support::check_error([&] { hx::Cache{folder}; }, {"more.safetensors", "'input'"});
+  remove(folder / "more.safetensors");
+  files::write_all(folder / "1000010.safetensors", {{"hidden", rows}});
+  support::check_error([&] { hx::Cache{folder}; }, {"1000010.safetensors", "'hidden'"});
+}
+
+BOOST_AUTO_TEST_CASE(a_shard_swapped_for_one_of_its_shape_is_noticed) {
+  const hx::Cache source = cache(Matrix({10, 3}), Matrix({10, 3}));
+  const Matrix ones = hx::full<B, float>({10, 3}, 1);
+  files::write_all(folder / "1000000.safetensors", {{"x", ones}, {"y", ones}});
+  support::check_error([&] { hx::CacheReader(source).read(all_rows(1)); }, {"1000000", "changed"});
+}
+
 BOOST_AUTO_TEST_CASE(an_output_folder_needs_room) {
   hx::detail::require_disk(folder / "new/out", 1);
   support::check_error([&] { hx::detail::require_disk(folder / "new/out", 1e18); },

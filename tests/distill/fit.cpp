@@ -130,6 +130,16 @@ BOOST_AUTO_TEST_CASE(what_cannot_learn_is_refused_before_any_work) {
   support::check_error([&] { hx::fit(frozen, block.cache, options); }, {"no trainable parameter"});
   support::check_error([&] { hx::fit(Mine(), block.cache, {.batch = 0}); }, {"`batch` must be"});
   BOOST_TEST(!exists(options.out));
+  const hx::FolderLock lock(options.out);
+  support::check_error([&] { hx::fit(Mine(), block.cache, options); }, {"another run"});
+}
+
+BOOST_AUTO_TEST_CASE(a_student_that_diverges_is_an_error_and_is_not_saved) {
+  const Block block;
+  const hx::FitOptions options{.steps = 1, .lr = 1e39, .out = folder / "out"};
+  support::check_error([&] { hx::fit(Mine(), block.cache, options); },
+                       {"map.weight is not finite"});
+  BOOST_TEST(!exists(options.out / "student.safetensors"));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

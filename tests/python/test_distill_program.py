@@ -150,6 +150,15 @@ def test_huge_tokens_that_are_all_different_do_not_explode(tmp_path, out):
     assert result["expert"]["rel_mse"] < 1, "the error is larger than the token itself"
 
 
+@pytest.mark.parametrize("every", [100, 3000])
+def test_huge_tokens_leave_the_others_error_small(tmp_path, out, every):
+    x, y = block(6000)
+    y[5::every] += 99 * x[5::every]
+    x[5::every] *= 100
+    distill(write_cache(tmp_path / "cache", x, y), out, "--steps 600 --batch 256")
+    assert check_expert.read_result(out)["expert"]["median"] < 1e-3
+
+
 def test_a_few_hundred_tokens_in_npy_files_and_twenty_steps(tmp_path, out):
     for name, values in zip("xy", block(300), strict=True):
         np.save(tmp_path / f"{name}.npy", values.view(10, 30, D).half().numpy())
@@ -230,6 +239,11 @@ def test_layers_can_be_trained_a_few_at_a_time(layers, out):
         ("--budget 9000000000000000000", "bytes of memory"),
         ("--steps 0", "--steps must be"),
         ("--lr nan", "--lr must be"),
+        ("--lr inf", "--lr must be finite"),
+        ("--lr 0x1p-8", "--lr: must be a decimal number"),
+        ("--c 1,024", "024 has a leading zero"),
+        ("--c 0x10", "decimal digits"),
+        ("--seed 99999999999999999999", "too large"),
         ("--lean", "--lean needs --dtype bf16"),
         ("--resume --overwrite", "not both"),
     ],
@@ -237,6 +251,26 @@ def test_layers_can_be_trained_a_few_at_a_time(layers, out):
 def test_bad_flags_are_refused_before_any_work(layers, out, flags, error):
     distill(layers, out, flags, error=error)
     assert not out.exists()
+
+
+def test_numbers_are_decimal_and_paths_not_empty(cache, out):
+    distill(cache, out, "--c 010 --r +2 --steps 09")
+    result = check_expert.read_result(out)
+    assert (result["expert"]["c"], result["settings"]["--steps"]) == (10, "9")
+    distill(cache, "", "", error="--out: must not be empty")
+
+
+def test_a_cache_can_hold_its_own_run(cache):
+    flags = f"{SMALL} --steps 3000 --baseline --resume"
+    interrupt(cache, cache, flags, signal.SIGTERM, lambda: logged_step(cache) > 0)
+    distill(cache, cache, flags)
+    assert "finished earlier" in distill(cache, cache, flags)
+
+
+@pytest.mark.parametrize("name", ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"])
+def test_copies_that_cannot_find_each_other_are_refused(cache, out, monkeypatch, name):
+    monkeypatch.setitem(ENVIRONMENT, name, "4")
+    distill(cache, out, "", error=f"{name} says that 4 copies")
 
 
 def test_a_bad_last_layer_is_refused_before_any_work(layers, out):
@@ -322,12 +356,13 @@ def test_three_ranks_split_a_batch(cache, tmp_path, out, options):
     assert_close_weights(out, tmp_path / "one")
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_ranks_take_layers(layers, tmp_path, out, ranks):
     distill(layers, tmp_path / "one", "--budget 3000 --steps 40")
-    distill(layers, out, "--budget 3000 --steps 40", ranks=ranks)
+    printed = distill(layers, out, "--budget 3000 --steps 40", ranks=ranks)
+    assert ("1 of 3 ranks stay idle" in printed) == (ranks == 3)
     assert_close_weights(out, tmp_path / "one")
-    assert contents(out / "layer_2") == contents(tmp_path / "one/layer_2")
+    assert ranks == 4 or contents(out) == contents(tmp_path / "one")
 
 
 def test_a_run_resumes_on_another_number_of_ranks(cache, tmp_path, out):

@@ -8,11 +8,13 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 from micro_deepseek import Config, MicroDeepSeek
+from safetensors import safe_open
 from safetensors.torch import load_file, load_model
 from test_distill import DISTILL
 from test_distill_program import ENVIRONMENT, contents, logged_step
@@ -138,6 +140,7 @@ def test_mistakes_are_named(text, teacher, cache, experts, tmp_path):
     run("train_lm", text=tmp_path / "absent", out=tmp_path / "a", error="cannot read")
     run("train_lm", "--n-head 3", text=text, out=tmp_path / "a", error="n_head")
     run("train_lm", "--top-k 5", text=text, out=tmp_path / "a", error="top_k is 5")
+    run("train_lm", "--lr inf", text=text, out=tmp_path / "a", error="--lr: must be finite")
     run("train_lm", SIZES, text=text, out=teacher, error="--overwrite")
     run("capture", "--layers 2", model=teacher, text=text, out=tmp_path / "a", error="no layer 2")
     run("capture", model=teacher, text=text, out=cache, error="already holds a cache")
@@ -147,6 +150,47 @@ def test_mistakes_are_named(text, teacher, cache, experts, tmp_path):
 
     run("train_lm", "--n-embd 16 --steps 1", text=text, out=tmp_path / "narrow")
     run("evaluate", model=tmp_path / "narrow", text=text, experts=experts, error="d = 32")
+
+
+def test_routing_flags_reach_the_model_and_one_renormalised_expert_gets_a_note(text, tmp_path):
+    flags = f"{SIZES} --steps 1 --top-k 1 --overwrite"
+    assert "add --no-renormalize" in run("train_lm", flags, text=text, out=tmp_path)
+    flags += " --no-renormalize --balance-loss 0.5 --sigmoid-scores --gated --shared 1"
+    assert "note" not in run("train_lm", flags, text=text, out=tmp_path)
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        names = ["routing.renormalize", "routing.balance_loss", "routing.sigmoid_scores"]
+        saved = [file.metadata()[name] for name in [*names, "experts.gated", "experts.shared"]]
+    assert saved == ["false", "0.5", "true", "true", "1"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "end", "note"),
+    [
+        ("utf-8", "\n", ""),
+        ("utf-16-le", "\n", "UTF-16"),
+        ("utf-8-sig", "\n", "byte order mark"),
+        ("utf-8", "\r\n", "CRLF"),
+    ],
+)
+def test_bytes_that_an_editor_hides_get_a_note(teacher, tmp_path, encoding, end, note):
+    (tmp_path / "text").write_bytes((f"the king{end}" * 30).encode(encoding))
+    line = command("evaluate", model=teacher, text=tmp_path / "text")
+    said = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert note in said
+    assert bool(said) == bool(note)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="threads are counted in /proc")
+def test_threads_follow_the_jobs_allocation(text, tmp_path):
+    environment = {k: v for k, v in ENVIRONMENT.items() if k != "OMP_NUM_THREADS"}
+    environment |= {"SLURM_CPUS_PER_TASK": "1"}
+    line = command("train_lm", "--steps 200 --batch 4", text=text, out=tmp_path)
+    with subprocess.Popen(line, env=environment, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not logged_step(tmp_path):
+            time.sleep(0.001)
+        threads = list(Path(f"/proc/{process.pid}/task").iterdir())
+        process.kill()
+    assert len(threads) == 1
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
@@ -181,3 +225,9 @@ def test_three_ranks_end_with_the_weights_of_one(text, tmp_path):
 def test_a_lesson_learns(lesson):
     losses = [float(line.split()[-1]) for line in run(lesson).splitlines()]
     assert losses[-1] < losses[0] / 2
+
+
+def test_ones_own_student_learns(cache):
+    line = [DISTILL.with_name("own_student"), cache / "layer_0"]
+    printed = subprocess.run(line, env=ENVIRONMENT, capture_output=True, check=True).stdout
+    assert float(printed.split()[-1]) < 0.1

@@ -41,6 +41,11 @@ def test_portable_code_names_no_back_end(folder):
     assert "hyperexpert/backend" not in text_of(folder)
 
 
+def test_the_librarys_errors_name_no_flag():
+    messages = re.findall(r"(?:require|fail)\(.*?\);", text_of(""), flags=re.DOTALL)
+    assert [message for message in messages if re.search(r'[" ]--[a-z]+[ :]', message)] == []
+
+
 def test_the_gpu_back_end_needs_no_eigen():
     assert not re.findall(r"#include .*(?:Eigen|/cpu)", text_of("backend/cuda"))
 

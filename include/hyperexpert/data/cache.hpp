@@ -4,80 +4,18 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/backend/cpu.hpp"
 #include "hyperexpert/data/layer_folders.hpp"
-#include "hyperexpert/io/npy.hpp"
-#include "hyperexpert/io/safetensors.hpp"
+#include "hyperexpert/data/shard.hpp"
 
 namespace hyperexpert {
 namespace detail {
-
-/// A shard's x or y.
-struct ShardSide {
-  std::string source;  // for messages
-  Shape shape;
-  std::function<void(Index first_row, Index count, float* out)> read;
-};
-
-/// Some rows of a cache, while they are open.
-struct Shard {
-  ShardSide x;
-  ShardSide y;
-  std::optional<Safetensors> file{};
-
-  /// The shard's rows where sequences start.
-  std::vector<Index> offsets() const {
-    require(file && file->contains("offsets"), x.source,
-            " has no tensor offsets, the rows where its sequences start, which `chunk` needs; "
-            "capture writes safetensors shards that have it");
-    std::vector<Index> rows = file->read<EigenCpu, Index>("offsets").to_vector();
-    const Index count = x.shape.rows();
-    for (Index least = 0; const Index row : rows) {
-      require(least <= row && row <= count, x.source, ": its offsets must ascend within its ",
-              count, " rows, but ", row, " is outside [", least, ", ", count, "]");
-      least = row;
-    }
-    return rows;
-  }
-};
-
-inline ShardSide side_of(const Tensor<EigenCpu, float>& tensor) {
-  return {"the cache in memory", tensor.shape(), [tensor](Index first, Index count, float* out) {
-            const Index width = tensor.shape().width();
-            std::copy_n(tensor.data() + first * width, count * width, out);
-          }};
-}
-
-inline ShardSide side_of(const std::filesystem::path& path, const NpyOptions& options) {
-  const Npy npy(path, options);
-  return {path.string(), npy.shape(),
-          [npy](Index first, Index count, float* out) { npy.read_rows(first, count, out); }};
-}
-
-inline ShardSide side_of(const Safetensors& file, const char* lower, const char* upper) {
-  require(!file.contains(lower) || !file.contains(upper), file.path(), " has both ", lower, " and ",
-          upper, ": keep one");
-  require(file.contains(lower) || file.contains(upper), file.path(), " has no tensor ", lower,
-          ": a shard needs the block's input x and its output y");
-  const StoredTensor& tensor = stored(file, file.contains(lower) ? lower : upper);
-  return {file.path(), tensor.shape, [tensor](Index first, Index count, float* out) {
-            tensor.read_rows(DType::fp32, first, count, out);
-          }};
-}
-
-inline bool is_shard(const Safetensors& file) {
-  return file.contains("x") || file.contains("X") || file.contains("y") || file.contains("Y");
-}
-
-inline Shard open_shard(const Safetensors& file) {
-  return {side_of(file, "x", "X"), side_of(file, "y", "Y"), file};
-}
 
 /// By its bits, which also holds under -ffast-math.
 HX_KERNEL bool is_finite(float value) {
@@ -99,6 +37,14 @@ struct CountNonFinite {
 
 }  // namespace detail
 
+/// What a shard's or an expert's metadata says of its "teacher" and "layer".
+inline Metadata provenance_of(const Safetensors& file) {
+  Metadata found = file.metadata();
+  std::erase_if(
+      found, [](const auto& entry) { return entry.first != "teacher" && entry.first != "layer"; });
+  return found;
+}
+
 /// A block's inputs x and outputs y, a row to a token. It holds no file open, and no row of a file
 /// in memory: a CacheReader does.
 class Cache {
@@ -109,9 +55,12 @@ class Cache {
   }
 
   /// A folder of safetensors shards, whose rows count on in name order, or of x.npy and y.npy.
-  /// Other files are ignored. It checks every shard's header.
+  /// Other files are ignored. It checks every shard's header, and that none changes afterwards.
   explicit Cache(std::filesystem::path folder, const NpyOptions& npy = {})
       : folder_(std::move(folder)) {
+    detail::require_whole_cache(folder_);
+    std::vector<std::filesystem::path> others;
+    std::string last_shard;
     std::filesystem::path x;
     std::filesystem::path y;
     std::string hint;
@@ -124,15 +73,23 @@ class Cache {
       }
       if (!name.ends_with(".safetensors") || is_directory(path)) continue;
       if (detail::is_shard(Safetensors(path))) {
-        add([path] { return detail::open_shard(Safetensors(path)); });
+        add([path] { return detail::open_shard(Safetensors(path)); }, {path});
+        last_shard = path.string();
       } else {
         hint = "; " + name + " has neither tensor";
+        others.push_back(path);
       }
+    }
+    for (const std::filesystem::path& path : others) {
+      const Safetensors file(path);
+      require(!detail::resembles_shard(file, last_shard), file.path(),
+              " looks like a shard, but has neither tensor x nor y: it holds ",
+              detail::list_names(file.names()), ". Rename them, or move the file away");
     }
     if (!x.empty() && !y.empty()) {
       require(shards_.empty(), folder_.string(),
               " holds both safetensors shards and x.npy and y.npy: keep one kind");
-      add([=] { return detail::Shard{detail::side_of(x, npy), detail::side_of(y, npy)}; });
+      add([=] { return detail::Shard{detail::side_of(x, npy), detail::side_of(y, npy)}; }, {x, y});
     } else if (x != y) {
       hint = x.empty() ? "; x.npy is missing" : "; y.npy is missing";
     }
@@ -146,6 +103,9 @@ class Cache {
   const std::filesystem::path& folder() const { return folder_; }
   Index rows() const { return starts_.back(); }
   Index width() const { return width_; }
+
+  /// "teacher" and "layer", where the shards say which model and block they were captured from.
+  const Metadata& provenance() const { return provenance_; }
 
   /// Row 0 and the other rows where sequences start, from each shard's `offsets`.
   std::vector<Index> sequence_starts() const {
@@ -162,7 +122,10 @@ class Cache {
  private:
   friend class CacheReader;
 
-  void add(std::function<detail::Shard()> open) {
+  void add(const std::function<detail::Shard()>& open,
+           const std::vector<std::filesystem::path>& files = {}) {
+    std::map<std::filesystem::path, std::string> stamps;
+    for (const std::filesystem::path& path : files) stamps[path] = detail::stamp_of(path);
     const detail::Shard shard = open();
     const Shape& in = shard.x.shape;
     const Shape& out = shard.y.shape;
@@ -173,7 +136,19 @@ class Cache {
     if (shards_.empty()) width_ = in.width();
     require(in.width() == width_, shard.x.source, " has width ", in.width(),
             ", but the shards before it have ", width_);
-    shards_.push_back(std::move(open));
+    for (const auto& [key, value] : shard.file ? provenance_of(*shard.file) : Metadata{}) {
+      const std::string& first = provenance_.emplace(key, value).first->second;
+      require(first == value, shard.x.source, " is of ", key, ' ', detail::quote(value),
+              ", but the shards before it of ", detail::quote(first), ": this mixes two captures");
+    }
+    shards_.emplace_back([open, stamps] {
+      detail::Shard opened = open();
+      for (const auto& [path, stamp] : stamps) {
+        require(detail::stamp_of(path) == stamp, path.string(),
+                " has changed since the cache was opened");
+      }
+      return opened;
+    });
     starts_.push_back(rows() + in.rows());
   }
 
@@ -181,6 +156,7 @@ class Cache {
   std::vector<std::function<detail::Shard()>> shards_;  // each opens one
   std::vector<Index> starts_{0};  // each shard's first row, and then the total
   Index width_ = 0;
+  Metadata provenance_;
 };
 
 /// Some rows of a cache, as [rows, d] on the host.
@@ -238,10 +214,6 @@ class CacheReader {
     end_ = begin_;
     shard_.reset();
     shard_ = cache_.shards_[static_cast<std::size_t>(next - cache_.starts_.begin() - 1)]();
-    for (const Shape& shape : {shard_->x.shape, shard_->y.shape}) {
-      require(shape.rows() == next[0] - next[-1] && shape.width() == cache_.width(),
-              shard_->x.source, " has changed since the cache was opened");
-    }
     begin_ = next[-1];
     end_ = next[0];
   }

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <fstream>
 #include <map>
+#include <optional>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -12,7 +14,25 @@
 #include "hyperexpert/core/scalar.hpp"
 
 namespace hyperexpert {
+
+inline constexpr const char* unfinished_mark = ".unfinished";
+
+/// The program that has marked the folder as unfinished, if one has.
+inline std::optional<std::string> unfinished_by(const std::filesystem::path& folder) {
+  std::ifstream mark(folder / unfinished_mark);
+  std::string program;
+  if (!mark.is_open()) return std::nullopt;
+  return mark >> program ? program : "the run that writes it";
+}
+
 namespace detail {
+
+/// distill may write into its cache's folder, which leaves the cache whole.
+inline void require_whole_cache(const std::filesystem::path& folder) {
+  const std::string program = unfinished_by(folder).value_or("distill");
+  require(program == "distill", folder.string(), " is unfinished: ", program,
+          " was interrupted, or is still running. Capture it again");
+}
 
 /// In name order, without hidden entries such as .DS_Store and ._shard.safetensors.
 inline std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder) {

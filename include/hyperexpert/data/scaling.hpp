@@ -15,13 +15,16 @@ namespace hyperexpert {
 namespace detail {
 
 /// A token's weight in the loss. The next layer normalises y, so an error counts relative to it.
-/// The bounds keep huge tokens in the loss: the cubic term would explode on them otherwise.
+/// The bounds keep huge tokens in the loss, so that the cubic term learns to pass them by. Where it
+/// cannot, their errors would drown all others, and `tail` lets the weight go on falling.
 struct TokenWeight {
   float typical = 1;  // the median of ‖y‖²
   float factor = 1;   // which makes the identity's loss about 1
+  float tail = 0;
 
   HX_KERNEL float operator()(float energy) const {
-    return factor / clamp(energy / typical, 0.125F, 4.0F);
+    const float size = energy / typical;
+    return factor / clamp(size, 0.125F, select(tail * size > 4, tail * size, 4.0F));
   }
 };
 
@@ -74,10 +77,9 @@ struct Scaling {
     CacheReader reader(cache);
     const Tokens& sample = reader.read(Split(cache.rows()).training_rows(4096));
     rescales = rescale;
-    measure_tokens(sample);
-    if (!rescale) return;
-    measure_channels(sample);
+    if (rescale) measure_channels(sample);
     measure_outlier_gap(sample);
+    measure_tokens(sample);
   }
 
   /// Makes weights [..., d, stride] that were trained on u take x.
@@ -94,6 +96,9 @@ struct Scaling {
   }
 
  private:
+  static constexpr double far = 10;            // a huge token is this many times the typical size
+  static constexpr Index enough_to_learn = 3;  // huge tokens in the sample
+
   /// A channel's size is its median, or more if it is often far above that. A dead one gets the
   /// typical size, so that it does not explode when it wakes.
   void measure_channels(const Tokens& sample) {
@@ -122,6 +127,11 @@ struct Scaling {
         rescales ? detail::positive_median(changes) / static_cast<double>(sample.width) : 1;
     output = static_cast<float>(std::sqrt(unit));
     weight.typical = static_cast<float>(detail::positive_median(outputs));
+    const auto huge = std::count_if(outputs.begin(), outputs.end(), [&](double energy) {
+      return energy > far * far * weight.typical;
+    });
+    if (huge < enough_to_learn) weight.tail = static_cast<float>(4 / (far * far));
+    if (outlier_gap > 1) weight.tail = 1;
     double loss = 0;
     for (std::size_t row = 0; row < outputs.size(); ++row) {
       loss += weight(static_cast<float>(outputs[row])) * changes[row] / unit;
@@ -130,7 +140,6 @@ struct Scaling {
   }
 
   void measure_outlier_gap(const Tokens& sample) {
-    constexpr double far = 10;
     const Eigen::Map<const Eigen::RowVectorXf> scales(input.data(), sample.width);
     const RowMajorMatrix<float> u = sample.table(sample.x).rowwise() * scales.array();
     std::vector<double> sizes(static_cast<std::size_t>(sample.rows));
@@ -140,7 +149,7 @@ struct Scaling {
     for (Index row = 0; row < sample.rows && huge.size() < 64; ++row) {
       if (u.row(row).norm() > far * typical) huge.push_back(row);
     }
-    if (huge.size() < 3) return;
+    if (std::ssize(huge) < enough_to_learn) return;
     std::vector<double> gaps;
     for (const Index token : huge) {
       double& gap = gaps.emplace_back(HUGE_VAL);

@@ -24,6 +24,8 @@ struct Batch {
 
   static Batch uninitialized(Index chunks, Index width, Index length = 1) {
     const Index rows = chunks * length;
+    detail::require_memory<B>("a `batch` of this size",
+                              2.0 * sizeof(T) * static_cast<double>(rows * width));
     return {Tensor<B, T>::uninitialized({rows, width}), Tensor<B, T>::uninitialized({rows, width}),
             Tensor<B, float>::uninitialized({rows}),
             Tensor<B, T>::uninitialized({chunks, length > 1 ? width : 0})};

@@ -118,6 +118,7 @@ class Fitting {
       if constexpr (ScaledStudent<S>) student.fold(scaling_);
     });
     folded_ = true;
+    if (log) require_finite(students_, context.label + " diverged, so try a lower `lr`");
     return log;
   }
 
@@ -140,7 +141,7 @@ class Fitting {
     const std::vector<Index> held_out = split_.held_out_rows();
     const std::vector<Index> rows = split_.training_rows(linear_map_rows());
     const detail::LinearMap<B> linear(cache_, scaling_, rows);
-    if (!linear_file.empty()) save(linear_file, linear.as_expert());
+    if (!linear_file.empty()) save(linear_file, linear.as_expert(), cache_.provenance());
 
     Record result{{"held_out_rows", split_.held_out_ranges()}, {"rows", cache_.rows()}, {"d", d}};
     result.update(figures);
@@ -204,14 +205,17 @@ Errors fit(const S& student, const Cache& cache, const FitOptions& options = {},
   using T = typename detail::InputOf<S>::Scalar;
   Fitting<B, T, S> fitting(student, cache, Scaling(cache, ScaledStudent<S>), options);
   const std::filesystem::path file = options.out / "student.safetensors";
+  std::optional<FolderLock> lock;
   std::optional<RunFolder> folder;
   if (!options.out.empty()) {
+    if (ranks.rank() == 0) lock.emplace(options.out);
+    ranks.barrier();
     const Record numbers{
         {"steps", options.steps}, {"batch", options.batch},           {"lr", options.lr},
         {"seed", options.seed},   {"buffer_mib", options.buffer_mib}, {"chunk", options.chunk}};
     Metadata settings{{"cache", detail::fingerprint(cache)}};
     for (const auto& number : numbers.items()) settings[number.key()] = number.value().dump();
-    if (folder.emplace(options.out, options.run, settings).finished()) {
+    if (folder.emplace(options.out, options.run, settings, file.filename().string()).finished()) {
       load(file, student);
       return detail::student_errors<B, T>(student, cache, Split(cache.rows()).held_out_rows(),
                                           Scaling(cache.width()), options.chunk);
@@ -222,7 +226,7 @@ Errors fit(const S& student, const Cache& cache, const FitOptions& options = {},
   require(std::isfinite(errors.rel_mse),
           "fit: training diverged, and the student's output is not finite. Try a lower `lr`");
   if (log && folder && ranks.rank() == 0) {
-    save(file, student);
+    save(file, student, cache.provenance());
     Record figures{{"expert", errors}};
     figures["expert"]["parameters"] = count_parameters(student);
     fitting.finish(*folder, *log, figures);

@@ -3,148 +3,28 @@
 #include <algorithm>
 #include <cstddef>
 #include <filesystem>
-#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/distill/budget.hpp"
+#include "hyperexpert/distill/layers.hpp"
 
 namespace hyperexpert {
 namespace detail {
 
-/// Tells caches apart by where their sequences start.
-inline std::string offsets_fingerprint(const Cache& cache) {
-  const std::vector<Index> starts = cache.sequence_starts();
-  std::uint64_t hash = 0;
-  for (const Index row : starts) hash = random_bits(hash, static_cast<std::uint64_t>(row));
-  return concat(starts.size(), " sequences, hash ", &std::hex, hash);
-}
-
-/// Reads all of a cache that takes a second or so, for its values that are not finite. In a larger
-/// one, they show when training meets them.
-inline void scan_if_small(const Cache& cache) {
-  if (cache.rows() * cache.width() > (Index{1} << 28)) return;
-  CacheReader reader(cache);
-  const Index piece = ceil_div(1 << 16, cache.width());
-  std::vector<Index> rows;
-  for (Index first = 0; first < cache.rows(); first += piece) {
-    rows.resize(static_cast<std::size_t>(std::min(piece, cache.rows() - first)));
-    std::iota(rows.begin(), rows.end(), first);
-    reader.read(rows);
-  }
-}
-
-/// Checkpoints that are there already count as room, since the run replaces them.
-inline void require_disk(const std::filesystem::path& out, double bytes) {
-  std::filesystem::path existing = absolute(out);
-  while (!exists(existing)) existing = existing.parent_path();
-  require(is_directory(existing), "cannot write into ", out.string(), ": ", existing.string(),
-          " is not a folder");
-  auto room = static_cast<double>(space(existing).available);
-  if (bytes > room && exists(out)) {
-    for (const auto& entry : std::filesystem::recursive_directory_iterator(out)) {
-      std::error_code gone;  // another rank may just have removed it
-      const auto size = static_cast<double>(entry.file_size(gone));
-      if (!gone && entry.path().filename().string().find("checkpoint") != std::string::npos)
-        room += size;
-    }
-  }
-  require(bytes <= room, out.string(), ": the experts and checkpoints need ",
-          format_count(static_cast<Index>(bytes)), " bytes, but the disk has room for ",
-          format_count(static_cast<Index>(room)));
-}
-
-/// A job's layers, and which of them are this process's. Layers are dealt to the ranks in turn or,
-/// where there are more ranks than layers, ranks to the layers.
-struct Job {
-  std::vector<std::string> names;
-  Communicator group;  // the ranks that share this one's layers
-  std::vector<LayerJob> own;
-  Metadata settings;
-  Index width = 0;
-
-  /// Checks headers and folders, and writes nothing.
-  Job(const std::filesystem::path& cache, const std::filesystem::path& out,
-      const DistillOptions& options, DType dtype, const Communicator& world)
-      : names(layer_names(cache, options.layers)), settings(settings_of(options, dtype)) {
-    const int groups = std::min(world.size(), static_cast<int>(names.size()));
-    group = world.split(world.rank() % groups);
-    for (const std::string& name : options.budget ? names : std::vector<std::string>{}) {
-      settings["--layers"] += name + (name == names.back() ? "" : " ");
-    }
-    std::vector<Index> widths(names.size());
-    for (auto i = static_cast<std::size_t>(world.rank() % groups); i < names.size();
-         i += static_cast<std::size_t>(groups)) {
-      Cache opened(layer_path(cache, names[i]), options.npy);
-      Metadata all = settings;
-      all["cache"] = fingerprint(opened);
-      if (options.chunk > 1) all["offsets"] = offsets_fingerprint(opened);
-      if (group.rank() == 0) widths[i] = opened.width();
-      own.push_back(
-          {i, names[i], std::move(opened), {layer_path(out, names[i]), options.run, all}});
-    }
-    world.sum(std::span(widths));
-    width = widths.front();
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      require(widths[i] == width, cache.string(), ": ", names[i], " has width ", widths[i],
-              ", but ", names.front(), " has ", width, "; the layers of one model have one width");
-    }
-  }
-
-  Index unfinished() const {
-    return std::count_if(own.begin(), own.end(),
-                         [](auto& layer) { return !layer.folder.finished(); });
-  }
-};
-
-/// Refuses a job that the memory or the disk cannot hold.
+/// OUT/budget.json's record on a resume, and otherwise a new one from trial runs. Its "parameters"
+/// are each layer's. None if it was asked to stop.
 template <class B, class T>
-void require_room(const Job& job, const std::filesystem::path& out, const DistillOptions& options,
-                  const Communicator& world) {
-  std::vector<Sizes> grid = size_grid(job.width, options);
-  const auto bytes = [&](std::size_t each) {
-    double parameters = 0;
-    for (const Sizes& sizes : grid) parameters += approximate_params(sizes);
-    return parameters * static_cast<double>(options.baseline ? 2 * each : each);
-  };
-  const std::size_t master = std::same_as<T, Wide<T>> ? 0 : sizeof(Wide<T>);
-  const std::size_t state = options.lean ? 2 * sizeof(T) : 2 * sizeof(Wide<T>) + master;
-  if (!options.budget || !options.c.empty() || !options.b.empty() || !options.r.empty()) {
-    require_memory<B>("an expert of these sizes", bytes(sizeof(T)));
-  }
-  if (options.budget) {
-    static_cast<void>(BudgetRange(job.width, std::ssize(job.names), options));
-    grid = {sizes_within(job.width, *options.budget / std::ssize(job.names), options)};
-  }
-  require_memory<B>("training experts of these sizes", bytes(2 * sizeof(T) + state));
-
-  // A checkpoint lies beside the one before it until it is whole.
-  const Index every = options.run.checkpoint_every;
-  const Index checkpoints = every > 0 ? std::min<Index>((options.steps - 1) / every, 2) : 0;
-  const auto d = static_cast<double>(job.width);
-  const double files = bytes(sizeof(T)) + (options.baseline ? 16 * d * d : 0) + 65536;
-  const double own =
-      files * static_cast<double>(job.unfinished()) +
-      bytes(sizeof(T) + state) * static_cast<double>(job.unfinished() > 0 ? checkpoints : 0);
-  const double all = world.sum(job.group.rank() == 0 ? own : 0);
-  if (world.rank() == 0) require_disk(out, all);
-}
-
-/// Each layer's parameters, from OUT/budget.json on a resume and otherwise from trial runs. None if
-/// it was asked to stop.
-template <class B, class T>
-std::optional<std::vector<Index>> plan_budget(const Job& job, const std::filesystem::path& out,
-                                              const DistillOptions& options,
-                                              const DistillCallbacks& callbacks,
-                                              const Communicator& world) {
-  if (job.names.size() == 1) return std::vector{*options.budget};
+std::optional<Record> plan_budget(const Job& job, const std::filesystem::path& out,
+                                  const DistillOptions& options, const DistillCallbacks& callbacks,
+                                  const Communicator& world) {
+  if (job.names.size() == 1) return Record{{"parameters", std::vector{*options.budget}}};
   const std::filesystem::path file = out / "budget.json";
   for (const Record& saved : options.run.resume ? read_metrics(file) : std::vector<Record>{}) {
     require_same_options(file.string(), saved.at("settings"), job.settings);
-    return saved.at("parameters").get<std::vector<Index>>();
+    return saved;
   }
   const BudgetRange range(job.width, std::ssize(job.names), options);
   std::vector<double> errors(2 * job.names.size());
@@ -155,16 +35,32 @@ std::optional<std::vector<Index>> plan_budget(const Job& job, const std::filesys
   }
   if (world.any(stopped)) return std::nullopt;
   world.sum(std::span(errors));
-  std::vector<Index> shares = share_budget(*options.budget, range, errors);
+  return Record{{"parameters", share_budget(*options.budget, range, errors)},
+                {"trial_parameters", {range.least, range.most}},
+                {"trial_errors", errors},
+                {"settings", job.settings}};
+}
+
+/// Marks `out` as unfinished, and removes what the run will replace: all at once, or a resume would
+/// meet layers of the run before.
+inline void open_folder(const Job& job, const std::filesystem::path& out, const RunOptions& run,
+                        const std::optional<Record>& plan, const Communicator& world) {
+  if (!world.any(job.unfinished() > 0)) return;
   if (world.rank() == 0) {
-    make_folder(out);
-    const Record plan{{"parameters", shares},
-                      {"trial_parameters", {range.least, range.most}},
-                      {"trial_errors", errors},
-                      {"settings", job.settings}};
-    write_file(file, plan.dump() + '\n');
+    mark_unfinished(out, "distill");
+    remove(out / "report.html");
+    if (run.overwrite) remove(out / "budget.json");
   }
-  return shares;
+  world.barrier();
+  for (const LayerJob& layer : job.own) {
+    if (job.group.rank() > 0 || layer.folder.finished()) continue;
+    if (run.overwrite) layer.folder.discard();
+    if (run.overwrite || layer.folder.holds_run()) discard_side_files(out, layer.name);
+    if (!layer.name.empty()) remove_if_empty(layer.folder.path());
+  }
+  world.barrier();
+  if (world.rank() == 0 && plan && job.names.size() > 1)
+    write_file(out / "budget.json", plan->dump() + '\n');
 }
 
 }  // namespace detail
@@ -177,35 +73,52 @@ bool distill(const std::filesystem::path& cache, const std::filesystem::path& ou
              const DistillOptions& options = {}, const DistillCallbacks& callbacks = {},
              const Communicator& world = {}) {
   detail::check_options(options, dtype_of<T>);
+  std::optional<FolderLock> lock;
+  if (world.rank() == 0) lock.emplace(out);
+  world.barrier();
   const detail::Job job(cache, out, options, dtype_of<T>, world);
   detail::require_room<B, T>(job, out, options, world);
   const bool leads = job.group.rank() == 0;
   for (const detail::LayerJob& layer : job.own) {
     if (leads && !layer.folder.finished()) detail::scan_if_small(layer.cache);
   }
-  world.barrier();
-  if (options.run.overwrite && leads) {
-    // All at once, or a resume would meet layers of the run before.
-    for (const detail::LayerJob& layer : job.own) layer.folder.discard();
-    if (world.rank() == 0) remove(out / "budget.json");
+  if (job.idle_ranks > 0) {
+    callbacks.on_note(detail::concat(job.idle_ranks, " of ", world.size(),
+                                     " ranks stay idle: use a multiple of the ", job.names.size(),
+                                     " layers"));
   }
 
-  std::optional<std::vector<Index>> shares;
-  if (options.budget) shares = detail::plan_budget<B, T>(job, out, options, callbacks, world);
-  bool stopped = options.budget && !shares;
+  std::optional<Record> plan;
+  if (options.budget) plan = detail::plan_budget<B, T>(job, out, options, callbacks, world);
+  if (options.budget && !plan) return false;
+  const auto share = [&](const detail::LayerJob& layer) {
+    return plan ? plan->at("parameters").at(layer.index).get<Index>() : 0;
+  };
+  const auto candidates = [&](const detail::LayerJob& layer) {
+    return detail::candidates_of(
+        plan ? std::vector{detail::sizes_within(job.width, share(layer), options)}
+             : detail::size_grid(job.width, options),
+        options.baseline);
+  };
+  if (world.any(world.rank() == 0 && options.run.overwrite && !is_empty(out)) && !job.own.empty()) {
+    const auto& largest = *std::max_element(job.own.begin(), job.own.end(),
+                                            [&](auto& a, auto& b) { return share(a) < share(b); });
+    detail::rehearse<B, T>(largest.cache, candidates(largest), options, job.group);
+  }
+  detail::open_folder(job, out, options.run, plan, world);
+
+  bool stopped = false;
   for (const detail::LayerJob& layer : job.own) {
     if (layer.folder.finished()) callbacks.on_note(layer.label() + ": finished earlier");
     if (layer.folder.finished() || stopped) continue;
-    const std::vector<detail::Candidate> candidates = detail::candidates_of(
-        shares ? std::vector{detail::sizes_within(job.width, shares->at(layer.index), options)}
-               : detail::size_grid(job.width, options),
-        options.baseline);
-    stopped = !detail::distill_layer<B, T>(layer, candidates, out, options, callbacks, job.group);
+    stopped =
+        !detail::distill_layer<B, T>(layer, candidates(layer), out, options, callbacks, job.group);
   }
   if (world.any(stopped)) return false;
-  if (world.rank() == 0 && !job.names.front().empty()) {
+  if (world.rank() > 0) return true;
+  if (!job.names.front().empty())
     detail::job_report(read_distilled(out)).write(out / "report.html");
-  }
+  detail::mark_all_finished(out);
   return true;
 }
 

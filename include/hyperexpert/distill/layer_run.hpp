@@ -3,10 +3,12 @@
 // One layer, from its cache to its files.
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "hyperexpert/distill/experts_folder.hpp"
 #include "hyperexpert/distill/scaled_students.hpp"
 #include "hyperexpert/distill/students.hpp"
 
@@ -59,12 +61,12 @@ struct LayerStudents {
   }
 };
 
-/// Each other model has a folder laid out like the root, so that it can be spliced in as it is.
-inline std::filesystem::path file_of(const std::filesystem::path& root, const std::string& model,
-                                     const std::string& layer) {
-  const auto folder = layer_path(model == "expert" ? root : root / model, layer);
-  make_folder(folder);
-  return folder / "expert.safetensors";
+/// Takes one step and keeps nothing, to fail now if memory is short.
+template <class B, class T>
+void rehearse(const Cache& cache, const std::vector<Candidate>& candidates,
+              const DistillOptions& options, const Communicator& ranks) {
+  LayerStudents<B, T>(cache, candidates, options)
+      .fitting.run({.callbacks = {.should_stop = [] { return true; }}, .ranks = ranks});
 }
 
 /// `root` is the whole job's folder. False if it was asked to stop first.
@@ -72,6 +74,8 @@ template <class B, class T>
 bool distill_layer(const LayerJob& layer, const std::vector<Candidate>& candidates,
                    const std::filesystem::path& root, const DistillOptions& options,
                    const DistillCallbacks& callbacks, const Communicator& ranks) {
+  std::optional<FolderLock> lock;  // against a run whose `out` is this layer's folder
+  if (!layer.name.empty() && ranks.rank() == 0) lock.emplace(layer.folder.path());
   LayerStudents<B, T> run(layer.cache, candidates, options);
   if (run.damping < 1) {
     callbacks.on_note(layer.label() +
@@ -90,8 +94,11 @@ bool distill_layer(const LayerJob& layer, const std::vector<Candidate>& candidat
     if (!candidates[i].dense && errors[i].median < errors[best].median) best = i;
   }
   const auto keep = [&](const std::string& name, std::size_t i) {
-    std::visit([&](const auto& student) { save(file_of(root, name, layer.name), student.expert); },
-               run.students.models[i]);
+    std::visit(
+        [&](const auto& student) {
+          save(model_file(root, name, layer.name), student.expert, layer.cache.provenance());
+        },
+        run.students.models[i]);
     Record record = errors[i];
     record["parameters"] = candidates[i].parameters();
     const Sizes& sizes = candidates[i].sizes;
@@ -104,7 +111,7 @@ bool distill_layer(const LayerJob& layer, const std::vector<Candidate>& candidat
   for (std::size_t i = 0; i < candidates.size() && candidates[0].name != "expert"; ++i)
     figures["sweep"][candidates[i].name] = keep(candidates[i].name, i);
   run.fitting.finish(layer.folder, *log, figures, layer.name,
-                     options.baseline ? file_of(root, "linear", layer.name) : "");
+                     options.baseline ? model_file(root, "linear", layer.name) : "");
   return true;
 }
 

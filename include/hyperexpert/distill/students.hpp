@@ -68,12 +68,27 @@ inline std::vector<Sizes> size_grid(Index d, const DistillOptions& options) {
   return grid;
 }
 
+inline std::string suffix_of(const Sizes& sizes) {
+  return concat("_c", sizes.c, "_r", sizes.r, "_b", sizes.b);
+}
+
+/// The models that are saved beside the expert.
+inline std::vector<std::string> side_models(Index d, const DistillOptions& options) {
+  std::vector<std::string> models;
+  if (options.baseline) models = {"dense", "linear"};
+  const std::vector<Sizes> grid = size_grid(d, options);
+  for (const Sizes& sizes : grid.size() > 1 ? grid : std::vector<Sizes>{}) {
+    models.push_back("expert" + suffix_of(sizes));
+    if (options.baseline) models.push_back("dense" + suffix_of(sizes));
+  }
+  return models;
+}
+
 /// An expert of each size and, for a baseline, right after it a dense MLP that is no larger.
 inline std::vector<Candidate> candidates_of(const std::vector<Sizes>& grid, bool baseline) {
   std::vector<Candidate> students;
   for (const Sizes& sizes : grid) {
-    const std::string suffix =
-        grid.size() > 1 ? concat("_c", sizes.c, "_r", sizes.r, "_b", sizes.b) : "";
+    const std::string suffix = grid.size() > 1 ? suffix_of(sizes) : "";
     students.push_back({"expert" + suffix, sizes});
     if (!baseline) continue;
     const Sizes dense =

@@ -11,6 +11,7 @@
 
 #include "hyperexpert/mpi/gradients.hpp"
 #include "hyperexpert/optim/clip.hpp"
+#include "hyperexpert/train/finite.hpp"
 #include "hyperexpert/train/run_folder.hpp"
 
 namespace hyperexpert {
@@ -104,9 +105,10 @@ std::optional<MetricsLog> run_steps(const M& module, Optimizer& optimizer, const
                                     const RunContext& context = {}) {
   const TrainCallbacks& callbacks = context.callbacks;
   Index step = context.folder ? context.folder->restore(module, optimizer).step : 0;
-  context.ranks.barrier();
   const RunFolder* folder = context.ranks.rank() == 0 ? context.folder : nullptr;
-  MetricsLog log = folder ? folder->start(step) : MetricsLog();
+  const Index first = step;
+  const std::string diverged = context.label + " diverged, so try a lower `lr`";
+  MetricsLog log = folder && step >= plan.steps ? folder->start(step) : MetricsLog();
   if (step > 0) callbacks.on_note(detail::concat(context.label, ": resuming after step ", step));
   callbacks.on_start(context.label, step, plan.steps);
 
@@ -127,6 +129,8 @@ std::optional<MetricsLog> run_steps(const M& module, Optimizer& optimizer, const
     });
     optimizer.step();
 
+    // The run before stays until a step has shown that this one fits in memory.
+    if (folder && step == first + 1) log = folder->start(first);
     if (report.skipped) {
       log.write({{"event", "skipped"}, {"step", step}});
       callbacks.on_note(
@@ -136,10 +140,13 @@ std::optional<MetricsLog> run_steps(const M& module, Optimizer& optimizer, const
     callbacks.on_step(step, report.loss);
     if (step == plan.steps) break;
     const bool stop = sums[1] > 0;
-    if (folder && !report.skipped && (stop || folder->due(step)))
+    if (folder && !report.skipped && (stop || folder->due(step))) {
+      require_finite(module, diverged);
       folder->save(module, optimizer, step);
+    }
     if (stop) return std::nullopt;
   }
+  require_finite(module, diverged);
   return log;
 }
 

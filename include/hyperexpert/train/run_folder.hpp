@@ -3,21 +3,15 @@
 #include <algorithm>
 #include <filesystem>
 #include <string>
-#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "hyperexpert/io/checkpoint.hpp"
 #include "hyperexpert/report/metrics_log.hpp"
+#include "hyperexpert/train/output_folder.hpp"
 
 namespace hyperexpert {
 namespace detail {
-
-inline void make_folder(const std::filesystem::path& path) {
-  std::error_code error;
-  create_directories(path, error);
-  require(!error, "cannot make the folder ", path.string(), ": ", error.message());
-}
 
 /// Files keep distill's settings under keys such as --buffer-mib, and errors name `buffer_mib`.
 inline void require_same_options(const std::string& path, const Metadata& saved,
@@ -36,6 +30,16 @@ inline void require_same_options(const std::string& path, const Metadata& saved,
 
 }  // namespace detail
 
+/// For those who read what a run wrote. A folder with no log, as one made by hand, passes.
+inline void require_finished_run(const std::filesystem::path& folder) {
+  const std::vector<Record> records = read_metrics(folder / "metrics.jsonl");
+  const bool ended = !records.empty() && records.back().value("event", Record()) == "result";
+  const auto program = unfinished_by(folder);
+  require(!program && (ended || !exists(folder / "metrics.jsonl")), folder.string(),
+          " is unfinished: ", program.value_or("the run that writes it"),
+          " was interrupted, or is still running. Resume it, or run it again");
+}
+
 struct RunOptions {
   Index checkpoint_every = 1000;  // steps; 0: only when the run is stopped
   bool resume = false;            // go on from the checkpoint, or start afresh if there is none
@@ -48,13 +52,21 @@ struct RunOptions {
 class RunFolder {
  public:
   /// Writes nothing. `settings` are all that a resumed run must share with the one before.
-  RunFolder(std::filesystem::path path, const RunOptions& options, Metadata settings)
-      : path_(std::move(path)), options_(options), settings_(std::move(settings)) {
+  /// `weights` names the file that the run leaves: without it, the run has not finished.
+  RunFolder(std::filesystem::path path, const RunOptions& options, Metadata settings,
+            std::string weights = "")
+      : path_(std::move(path)),
+        options_(options),
+        settings_(std::move(settings)),
+        weights_(std::move(weights)) {
     require(!(options.resume && options.overwrite), "choose `resume` or `overwrite`, not both");
     require(options.checkpoint_every >= 0, "`checkpoint_every` must not be negative, but is ",
             options.checkpoint_every);
-    require(options.resume || options.overwrite || !(exists(metrics()) || exists(checkpoint())),
-            path_.string(),
+    const bool has_weights = !weights_.empty() && exists(path_ / weights_);
+    require(
+        options.overwrite || holds_run() || !has_weights, (path_ / weights_).string(),
+        " is there already, and is not of a run that can resume: use `overwrite` to replace it");
+    require(options.resume || options.overwrite || !holds_run(), path_.string(),
             " already holds a run: use `resume` to go on with it, or `overwrite` to start over");
     for (auto& [name, value] : settings_) value = detail::valid_utf8(value);
     if (!options.resume) return;
@@ -62,6 +74,7 @@ class RunFolder {
     finished_ = !records.empty() && records.back().contains("settings");
     if (finished_) {
       detail::require_same_options(path_.string(), records.back().at("settings"), settings_);
+      finished_ = has_weights || weights_.empty();
     } else if (exists(checkpoint())) {
       const Metadata saved = read_training_state(checkpoint()).settings;
       detail::require_same_options(checkpoint().string(), saved, settings_);
@@ -73,6 +86,8 @@ class RunFolder {
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
   std::filesystem::path checkpoint() const { return path_ / "checkpoint.safetensors"; }
 
+  bool holds_run() const { return exists(metrics()) || exists(checkpoint()); }
+
   /// Whether this resumes a run that has nothing left to do.
   bool finished() const { return finished_; }
 
@@ -83,8 +98,10 @@ class RunFolder {
     return load_checkpoint(checkpoint(), module, optimizer, settings_);
   }
 
-  /// Forgets the run that the folder holds. Its weights stay until new ones replace them.
+  /// Forgets the run that the folder holds. The log goes last, so that no file is left without it.
   void discard() const {
+    if (!weights_.empty()) remove(path_ / weights_);
+    remove(path_ / "report.html");
     remove(checkpoint());
     remove(metrics());
   }
@@ -121,6 +138,7 @@ class RunFolder {
   std::filesystem::path path_;
   RunOptions options_;
   Metadata settings_;
+  std::string weights_;
   bool finished_ = false;
 };
 
