@@ -18,7 +18,7 @@ target_link_libraries(test_io PRIVATE Threads::Threads)
 add_subdirectory(mpi)
 
 hyperexpert_suite(distill data/cache.cpp data/stream.cpp report/report.cpp distill/fitting.cpp
-                  distill/fit.cpp optim/muon.cpp)
+                  distill/fit.cpp distill/hyper_block.cpp optim/muon.cpp)
 target_link_libraries(test_distill PRIVATE Threads::Threads)
 
 # These run on any back end: they name it support::Backend.
@@ -37,5 +37,5 @@ if(HYPEREXPERT_THREAD_SANITIZER)
   target_link_libraries(test_threads PRIVATE -fsanitize=thread Threads::Threads)
 endif()
 
-set(portable_tests ${layers_tests})
+set(portable_tests ${layers_tests} distill/hyper_block.cpp)
 add_subdirectory(backend/cuda)

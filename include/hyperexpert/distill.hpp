@@ -4,4 +4,6 @@
 
 #include "hyperexpert/distill/fit.hpp"
 #include "hyperexpert/distill/job.hpp"
+#include "hyperexpert/distill/refine.hpp"
+#include "hyperexpert/distill/within_budget.hpp"
 #include "hyperexpert/io.hpp"

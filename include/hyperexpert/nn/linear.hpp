@@ -29,6 +29,11 @@ class Linear : public Layer<Linear<B, T>, B, T> {
     if (options.bias) bias.emplace(zeros<B, T>({options.out_features}));
   }
 
+  /// Trains these tensors themselves.
+  Linear(const Tensor<B, T>& weights, const std::optional<Tensor<B, T>>& biases) : weight(weights) {
+    if (biases) bias.emplace(*biases);
+  }
+
   /// A residual, if given, is added in the same pass.
   Variable<B, T> forward(Recorder<B>& tape, const Variable<B, T>& x,
                          const Variable<B, T>& residual = {}) const {

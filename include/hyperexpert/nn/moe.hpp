@@ -114,8 +114,8 @@ class MoEFeedForward : public Layer<MoEFeedForward<B, T>, B, T> {
   /// MoEExpert::forward, for all experts at once.
   Value run_experts(Recorder<B>& tape, const Value& rows, const detail::Assignments& to) const {
     const auto project = [&](const Value& x, const Linear<B, T>& (*layer)(const Expert&)) {
-      return detail::grouped_linear(
-          tape, x, to.starts, [&](std::size_t e) -> auto& { return layer(experts[e]).weight; });
+      return detail::grouped_linear(tape, x, to.starts,
+                                    [&](std::size_t e) -> auto& { return layer(experts[e]); });
     };
     const Value up = project(rows, [](const Expert& e) -> auto& { return e.fc1; });
     const Value hidden =
@@ -123,7 +123,7 @@ class MoEFeedForward : public Layer<MoEFeedForward<B, T>, B, T> {
             ? multiply(tape, silu(tape, up),
                        project(rows, [](const Expert& e) -> auto& { return *e.fc3; }))
             : gelu(tape, up);
-    return project(hidden, [](const Expert& e) -> auto& { return e.fc2; });
+    return project(hidden, [](const Expert& e) -> auto& { return e.fc2; }).reshape(rows.shape());
   }
 
   Index top_k_;

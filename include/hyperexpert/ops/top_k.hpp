@@ -36,13 +36,15 @@ struct TopK {
 template <class T, class A = Wide<T>>
 struct ChooseExperts {
   TopK<T> top;
-  const A* bias;  // [experts], optional: it sways the choice, but not the weights
+  const A* bias;      // [experts], optional: it sways the choice, but not the weights
+  Index bias_stride;  // above 0, each token has its own
 
   /// The best expert that comes after `previous` in the order of falling merit, and of rising index
   /// among equals. A NaN counts as −∞, so there always is one.
-  HX_KERNEL Index next_best(const A* scores, Index previous) const {
+  HX_KERNEL Index next_best(Index token, Index previous) const {
+    const A* scores = top.scores + token * top.experts;
     const auto merit = [&](Index e) {
-      const A value = bias != nullptr ? scores[e] + bias[e] : scores[e];
+      const A value = bias != nullptr ? scores[e] + bias[token * bias_stride + e] : scores[e];
       return value > -infinity<A> ? value : -infinity<A>;
     };
     const auto before = [&](Index a, Index b) {
@@ -70,7 +72,7 @@ struct ChooseExperts {
       std::int32_t* chosen = top.indices + token * top.k;
       for (Index slot = 0; slot < top.k; ++slot) {
         chosen[slot] =
-            static_cast<std::int32_t>(next_best(scores, slot > 0 ? chosen[slot - 1] : -1));
+            static_cast<std::int32_t>(next_best(token, slot > 0 ? chosen[slot - 1] : -1));
       }
       const A divisor = top.divisor(token);
       for (Index slot = 0; slot < top.k; ++slot) {
@@ -120,7 +122,7 @@ struct Choice {
 
 template <class B, class T, class A = Wide<T>>
 Choice<B, A> top_k(Recorder<B>& tape, const Variable<B, T>& logits, Index k, bool sigmoid_scores,
-                   bool renormalize, const Wide<T>* bias) {
+                   bool renormalize, const Wide<T>* bias, Index bias_stride = 0) {
   const Index tokens = logits.shape().rows();
   const Index experts = logits.shape().width();
   const auto weights = output<A>(tape, logits.shape().with(-1, k), logits);
@@ -134,7 +136,7 @@ Choice<B, A> top_k(Recorder<B>& tape, const Variable<B, T>& logits, Index k, boo
                     indices.mutable_data(),
                     weights.mutable_data()};
   const Index work = 8 * k * experts;  // the search is scalar
-  for_each_row<B>(tokens, work, ChooseExperts<T>{top, bias});
+  for_each_row<B>(tokens, work, ChooseExperts<T>{top, bias, bias_stride});
   tape.record("top_k", weights, [=](const A* d_weights) {
     for_each_row<B>(tokens, work, ChooseExpertsBackward<T>{top, d_weights, logits.grad_sink()});
   });

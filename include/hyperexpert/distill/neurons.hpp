@@ -1,0 +1,135 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "hyperexpert/distill/neuron_grams.hpp"
+#include "hyperexpert/distill/pruner.hpp"
+#include "hyperexpert/distill/widths.hpp"
+
+namespace hyperexpert {
+
+struct NeuronOptions {
+  Index most_rows = INT64_MAX;  // of the cache's training rows
+  /// The least ridge. An MLP that few tokens reach gets more: a tenth of its width over their
+  /// count.
+  double ridge = 0.01;
+};
+
+/// Measures a teacher's neurons on a cache, to say what narrowing its MLPs costs, and to do it. The
+/// sums run on back end B, and the choice on the host. The teacher must outlive it.
+template <class B, class T>
+class Neurons {
+ public:
+  Neurons(const HyperBlock<B, T>& teacher, const Cache& cache, const PredictedKl<B, T>& loss,
+          const NeuronOptions& options = {})
+      : teacher_(teacher), sensitivity_(loss.sensitivity()) {
+    detail::require_rate("Neurons", "ridge", options.ridge);
+    detail::require_positive("Neurons", "most_rows", options.most_rows);
+    const std::vector<Index> rows = Split(cache.rows()).training_rows(options.most_rows);
+    for (const auto& gram : detail::neuron_grams(teacher, cache, rows, loss.weight())) {
+      grams_.push_back(gram.divided_by(std::ssize(rows)));
+      const double scarcity =
+          static_cast<double>(gram.width()) / static_cast<double>(gram.rows() + 1);
+      ridges_.push_back(std::max(options.ridge, scarcity / 10));
+    }
+  }
+
+  const HyperBlock<B, T>& teacher() const { return teacher_; }
+
+  /// For the base, and then each expert.
+  std::vector<WidthCosts> costs() const {
+    std::vector<WidthCosts> all(grams_.size());
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const auto& mlp = teacher_.mlps[i];
+      if (mlp.width() == 0) continue;
+      const std::vector<double> costs = narrowed_pruner(i, 0).costs();
+      const Index in_width = count_parameters(mlp) - (mlp.down.bias ? teacher_.form.d : 0);
+      all[i] = {{costs.rbegin(), costs.rend()}, in_width / mlp.width(), i > 0};
+    }
+    return all;
+  }
+
+  /// A student with the best neurons of each MLP and its output matrix refitted, in memory of its
+  /// own. An expert of width 0 is dropped.
+  HyperBlock<B, T> narrowed(const std::vector<Index>& widths) const {
+    require(widths.size() == grams_.size(), "narrowed: there are ", widths.size(),
+            " widths, but the block has ", grams_.size(), " MLPs, counting its base");
+    NamedTensors<B, T> tensors = teacher_.tensors();
+    for (std::size_t i = 0; i < widths.size(); ++i) {
+      const auto& mlp = teacher_.mlps[i];
+      require(0 <= widths[i] && widths[i] <= mlp.width(), "narrowed: ", mlp.name, " has width ",
+              mlp.width(), ", and cannot get ", widths[i]);
+      if (widths[i] == 0) {
+        std::erase_if(tensors,
+                      [&](auto& entry) { return entry.first.starts_with(mlp.name + '.'); });
+      } else if (widths[i] < mlp.width()) {
+        narrow(i, widths[i], tensors);
+      }
+    }
+    for (auto& entry : tensors) entry.second = entry.second.clone();
+    return {teacher_.form, std::move(tensors)};
+  }
+
+ private:
+  using Matrix = RowMajorMatrix<float>;
+
+  static Matrix on_host(const Tensor<B, T>& tensor) {
+    return as_eigen(copy_to<EigenCpu>(cast<float>(tensor)));
+  }
+
+  static Tensor<B, T> on_device(const Matrix& values) {
+    return cast<T>(copy_to<B>(from_eigen(values)));
+  }
+
+  /// M as the MLP's own output meets it: behind the multiplier and the later norms' weights.
+  Matrix sensitivity_at(std::size_t i) const {
+    Recorder<B>& tape = detail::inference_recorder<B>();
+    const detail::Scope<B> scratch(tape);
+    const auto& own = i == 0 ? teacher_.base_post_norm : teacher_.routed_post_norm;
+    const auto both = multiply(tape, own.gains(tape), teacher_.post_norm.gains(tape));
+    const Eigen::VectorXf gains =
+        on_host(scale(tape, both, teacher_.form.multiplier).to_tensor()).transpose();
+    return gains.asDiagonal() * as_eigen(sensitivity_) * gains.asDiagonal();
+  }
+
+  /// An output bias is a first neuron that is always 1.
+  detail::Pruner narrowed_pruner(std::size_t i, Index width) const {
+    const auto& mlp = teacher_.mlps[i];
+    const Index constant = detail::constant_neurons(mlp);
+    Matrix outputs(constant + mlp.width(), teacher_.form.d);
+    if (mlp.down.bias) outputs.row(0) = on_host(mlp.down.bias->value());
+    outputs.bottomRows(mlp.width()) = on_host(mlp.down.weight.value()).transpose();
+    detail::Pruner pruner(grams_[i], outputs, sensitivity_at(i), ridges_[i], constant);
+    pruner.narrow_to(constant + width);
+    return pruner;
+  }
+
+  void narrow(std::size_t i, Index width, NamedTensors<B, T>& tensors) const {
+    const auto& mlp = teacher_.mlps[i];
+    auto [kept, outputs] = narrowed_pruner(i, width).result();
+    tensors[mlp.name + ".down.weight"] = on_device(outputs.bottomRows(width).transpose());
+    if (mlp.down.bias) {
+      tensors[mlp.name + ".down.bias"] = on_device(outputs.row(0)).reshape({teacher_.form.d});
+      kept.erase(kept.begin());
+      for (Index& neuron : kept) --neuron;
+    }
+    for (const char* part : {".up.weight", ".up.bias", ".gate.weight", ".gate.bias"}) {
+      const auto found = tensors.find(mlp.name + part);
+      if (found == tensors.end()) continue;
+      const Tensor<B, T> all = found->second;
+      const Matrix rows = on_host(all.reshape({mlp.width(), all.size() / mlp.width()}));
+      found->second =
+          on_device(rows(kept, Eigen::seqN(0, rows.cols()))).reshape(all.shape().with(0, width));
+    }
+  }
+
+  const HyperBlock<B, T>& teacher_;
+  Tensor<EigenCpu, float> sensitivity_;
+  std::vector<Tensor<EigenCpu, float>> grams_;
+  std::vector<double> ridges_;
+};
+
+}  // namespace hyperexpert

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "hyperexpert/distill/fit.hpp"
+#include "hyperexpert/distill/predicted_kl.hpp"
+#include "hyperexpert/nn/hyper_block.hpp"
+
+namespace hyperexpert {
+
+struct RefineOptions {
+  double passes = 2;  // over the cache's training rows
+  Index batch = 512;  // tokens that a dense MLP sees in a step; an MoE block takes more
+  /// The peak rate, relative to each tensor's RMS, for a student that is no better than no block.
+  /// It falls with the root of the student's error, so that a good start is not shaken apart.
+  double lr = 0.06;
+  std::uint64_t seed = 0;
+};
+
+/// Predicted KL on the cache's held-out rows.
+struct Refined {
+  double without = 0;  // with no block at all
+  double before = 0;
+  double after = 0;
+};
+
+namespace detail {
+
+template <class B, class T>
+double root_mean_square(const Tensor<B, T>& tensor) {
+  return std::sqrt(as_eigen(copy_to<EigenCpu>(cast<float>(tensor))).array().square().mean());
+}
+
+/// A teacher's tensors differ in size by orders of magnitude, so each gets a rate in its own units.
+/// One that starts at zero gets those of the teacher's output matrices.
+template <class B, class T>
+std::vector<ParameterGroup> relative_rates(const HyperBlock<B, T>& student) {
+  double output_size = 0;
+  for (const auto& mlp : student.mlps) {
+    if (mlp.width() > 0)
+      output_size = std::max(output_size, root_mean_square(mlp.down.weight.value()));
+  }
+  std::vector<ParameterGroup> groups;
+  for_each_parameter(student, [&](std::string_view name, const auto& parameter) {
+    double size = root_mean_square(parameter.value());
+    if (size == 0) size = output_size > 0 ? output_size : initial_deviation;
+    // The router's gradient does not see that it also moves tokens to other experts.
+    if (name.starts_with("router.")) size /= 10;
+    const auto is_own = [own = std::string(name)](std::string_view other, const Shape& /*shape*/) {
+      return other == own;
+    };
+    groups.push_back({.matches = is_own, .lr_scale = size});
+  });
+  return groups;
+}
+
+}  // namespace detail
+
+/// Trains all of a student that starts from its teacher's weights, on the predicted KL. If that
+/// does not help on the held-out rows, the student is left as it was.
+template <class B, class T>
+Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const PredictedKl<B, T>& loss,
+               const RefineOptions& options = {}, const TrainCallbacks& callbacks = {}) {
+  detail::require_rate("refine", "passes", options.passes);
+  detail::require_positive("refine", "batch", options.batch);
+  const auto measure = [&] {
+    return loss.held_out(cache, [&](auto& tape, const auto& x) { return student(tape, x); });
+  };
+  Refined kl{loss.held_out(cache, [](auto& /*tape*/, const auto& x) { return x; }), measure()};
+  kl.after = kl.before;
+
+  const Index rows = Split(cache.rows()).training_count();
+  const Index spread = student.router ? student.router->experts() / student.form.top_k : 1;
+  const Index batch =
+      std::min(options.batch * std::clamp<Index>(spread / 2, 1, 8), detail::ceil_div(rows, 16));
+  const auto steps =
+      static_cast<Index>(options.passes * static_cast<double>(rows) / static_cast<double>(batch));
+  if (steps == 0 || kl.before == 0 || student.footprint() == 0) return kl;
+
+  NamedTensors<B, T> start = student.tensors();
+  for (auto& entry : start) entry.second = entry.second.clone();
+  FitOptions plan{steps, batch, options.lr * std::sqrt(std::min(kl.before / kl.without, 1.0)),
+                  options.seed};
+  plan.optimizer.eps = 1e-14;
+  plan.optimizer.groups = detail::relative_rates(student);
+  fit(student, cache, plan, loss, callbacks);
+
+  if (const double trained = measure(); trained < kl.before) {
+    kl.after = trained;
+  } else {
+    for (auto& [name, tensor] : student.tensors()) tensor.assign(start.at(name));
+  }
+  return kl;
+}
+
+}  // namespace hyperexpert

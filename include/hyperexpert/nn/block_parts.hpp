@@ -1,0 +1,136 @@
+#pragma once
+
+// The norms, MLPs and generator of a HyperBlock.
+
+#include <optional>
+#include <string>
+
+#include "hyperexpert/nn/block_form.hpp"
+#include "hyperexpert/ops/activation.hpp"
+#include "hyperexpert/ops/arithmetic.hpp"
+#include "hyperexpert/ops/by_row.hpp"
+#include "hyperexpert/ops/gated.hpp"
+#include "hyperexpert/ops/generated_expert.hpp"
+#include "hyperexpert/ops/rms_norm.hpp"
+
+namespace hyperexpert::detail {
+
+/// A teacher's norm, which is saved but not trained. One that the block lacks changes nothing.
+template <class B, class T>
+class FixedNorm {
+ public:
+  /// `kind` is none for a norm that is there only if its weight is.
+  FixedNorm(BlockTensors<B, T>& tensors, const std::string& part, const BlockForm& form,
+            InputNorm kind = InputNorm::none)
+      : kind_(kind == InputNorm::none && tensors.has(part) ? InputNorm::rms : kind),
+        weight_(tensors.take(part + ".weight", {form.d})),
+        bias_(tensors.take(part + ".bias", {form.d})),
+        offset_(full<B, T>({form.d}, weight_ ? form.norm_offset : 1)),
+        eps_(form.eps) {}
+
+  explicit operator bool() const { return kind_ != InputNorm::none; }
+
+  /// What each channel is multiplied by, [d].
+  Variable<B, T> gains(Recorder<B>& tape) const {
+    return weight_ ? add(tape, offset_, *weight_) : tape.use(offset_);
+  }
+
+  Variable<B, T> operator()(Recorder<B>& tape, const Variable<B, T>& x) const {
+    if (!*this) return x;
+    const auto u =
+        rms_norm(tape, kind_ == InputNorm::layer ? center_rows(tape, x) : x, gains(tape), eps_);
+    return bias_ ? add(tape, u, *bias_) : u;
+  }
+
+  void visit(auto&& member) const {
+    member("weight", weight_);
+    member("bias", bias_);
+  }
+
+ private:
+  InputNorm kind_;
+  std::optional<Tensor<B, T>> weight_;
+  std::optional<Tensor<B, T>> bias_;
+  Tensor<B, T> offset_;
+  double eps_;
+};
+
+/// The hidden layer from an MLP's projections: act(gate) ⊙ up, or act(up) with no gate.
+template <class B, class T>
+Variable<B, T> neurons(Recorder<B>& tape, Activation kind, const Variable<B, T>& gate,
+                       const Variable<B, T>& up) {
+  const auto with = [&]<class Function>(Function /*tag*/) {
+    return gate.has_value() ? gated<GatedBy<Function>>(tape, gate, up)
+                            : activation<Function>(tape, "neurons", up);
+  };
+  if (kind == Activation::silu) return with(Silu{});
+  if (kind == Activation::gelu) return with(ErfGelu{});
+  if (kind == Activation::gelu_tanh) return with(TanhGelu{});
+  return kind == Activation::relu ? with(Relu{}) : gated<ClampedSilu>(tape, gate, up);
+}
+
+/// The matrices of a block's base, or of one of its experts. One of width 0 is absent.
+template <class B, class T>
+struct BlockMlp {
+  std::string name;
+  Linear<B, T> up;
+  Linear<B, T> gate;  // with no rows in a plain MLP
+  Linear<B, T> down;
+
+  BlockMlp(BlockTensors<B, T>& tensors, const std::string& part, const BlockForm& form)
+      : name(part), up(empty(0, form.d)), gate(empty(0, form.d)), down(empty(form.d, 0)) {
+    if (!tensors.has(part + ".up")) return;
+    const Index width = tensors.outputs(part + ".up");
+    up = tensors.linear(part + ".up", width, form.d);
+    down = tensors.linear(part + ".down", form.d, width);
+    if (tensors.has(part + ".gate") || form.activation == Activation::clamped_silu)
+      gate = tensors.linear(part + ".gate", width, form.d);
+  }
+
+  Index width() const { return up.weight.shape()[0]; }
+  bool is_gated() const { return gate.weight.size() > 0; }
+
+  void visit(auto&& member) const {
+    if (width() == 0) return;
+    if (is_gated()) member("gate", gate);
+    member("up", up);
+    member("down", down);
+  }
+
+ private:
+  static Linear<B, T> empty(Index out, Index in) { return {zeros<B, T>({out, in}), std::nullopt}; }
+};
+
+/// A GemmaHyperExpert's V gelu(U n), for n = u / √(mean(u²) + 1e-5).
+template <class B, class T>
+struct BlockGenerator {
+  Linear<B, T> enc;
+  Linear<B, T> g_u;
+  Linear<B, T> g_v;
+  Tensor<B, T> ones;
+
+  BlockGenerator(BlockTensors<B, T>& tensors, Index d)
+      : BlockGenerator(tensors, d, tensors.outputs("enc"), ceil_div(tensors.outputs("g_u"), d)) {}
+
+  Variable<B, T> added_to(Recorder<B>& tape, const Variable<B, T>& rest,
+                          const Variable<B, T>& u) const {
+    const auto n = rms_norm(tape, u, ones);
+    return generated_expert(tape, n, gelu_tanh(tape, enc(tape, n)), tape.use(g_u.weight),
+                            tape.use(g_v.weight), rest);
+  }
+
+  void visit(auto&& member) const {
+    member("enc", enc);
+    member("g_u", g_u);
+    member("g_v", g_v);
+  }
+
+ private:
+  BlockGenerator(BlockTensors<B, T>& tensors, Index d, Index c, Index r)
+      : enc(tensors.linear("enc", c, d)),
+        g_u(tensors.linear("g_u", r * d, c)),
+        g_v(tensors.linear("g_v", d * r, c)),
+        ones(full<B, T>({d}, 1)) {}
+};
+
+}  // namespace hyperexpert::detail
