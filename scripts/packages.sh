@@ -37,3 +37,13 @@ need_python() {
   "$venv/bin/pip" install --quiet --no-compile -r requirements-dev.txt
   PATH=$venv/bin:$PATH
 }
+
+# Builds the wheel into build/wheel, and puts its compiled engine beside the package's sources.
+need_engine() {
+  need_packages python3-dev
+  rm -rf build/wheel
+  pip wheel --quiet --no-deps --no-build-isolation --config-settings build-dir=build/engine \
+    --wheel-dir build/wheel .
+  python -m zipfile --extract build/wheel/*.whl build/wheel/unpacked
+  install build/wheel/unpacked/hyperexpert/_engine*.so python/hyperexpert/
+}

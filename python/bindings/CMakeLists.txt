@@ -1,0 +1,12 @@
+# The package's compiled part. scikit-build-core runs this for `pip install`.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+find_package(nlohmann_json QUIET)
+if(NOT nlohmann_json_FOUND)
+  message(FATAL_ERROR "The Python package needs nlohmann/json: install nlohmann-json3-dev")
+endif()
+
+nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS engine.cpp)
+target_link_libraries(_engine PRIVATE hyperexpert::hyperexpert Threads::Threads)
+install(TARGETS _engine LIBRARY DESTINATION hyperexpert)

@@ -1,0 +1,34 @@
+// hyperexpert._engine: the library, as the Python package uses it. Its types are in _engine.pyi.
+
+#include "kernels.hpp"
+#include "students.hpp"
+
+namespace {
+
+using Points = std::vector<std::pair<double, double>>;
+
+void add_chart(hx::Report& report, const std::string& title, const std::string& x_label,
+               const std::string& y_label, const std::vector<std::pair<std::string, Points>>& lines,
+               bool log_y) {
+  hx::Chart chart{title, x_label, y_label, {}, log_y};
+  for (const auto& [name, points] : lines) {
+    hx::Series& series = chart.series.emplace_back(hx::Series{name});
+    for (const auto& [x, y] : points) series.points.push_back({x, y});
+  }
+  report.chart(chart);
+}
+
+}  // namespace
+
+NB_MODULE(_engine, module) {
+  const nb::exception<hx::Error> error(module, "Error", PyExc_ValueError);
+  bindings::bind_kernels(module);
+  bindings::bind_students(module);
+  nb::class_<hx::Report>(module, "Report")
+      .def(nb::init<std::string>())
+      .def("heading", [](hx::Report& report, const std::string& text) { report.heading(text); })
+      .def("paragraph", [](hx::Report& report, const std::string& text) { report.paragraph(text); })
+      .def("table", &hx::Report::table)
+      .def("chart", add_chart)
+      .def("html", &hx::Report::html);
+}

@@ -1,0 +1,173 @@
+"""The tokens that students are fitted on: the user's text, and the teacher's own."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from .layouts import laid_out
+from .openings import Openings
+from .progress import Progress
+from .sampling import continuations
+from .teacher import start_tokens
+from .text import context_for, token_sequences, tokenize
+
+BATCH_TOKENS = 1024
+HELD_OUT_EVERY = 24
+SAMPLE_LENGTH, CHAT_LENGTH = 128, 192
+CHAT_SHARE = 0.2  # Of all tokens, where the model has a chat template.
+KV_BYTES = 1 << 30  # For one batch of samples.
+LEAST_TOKENS = 64
+
+# remember(name, make) gives the tensors that make() returned, now or in an earlier run.
+Remember = Callable[[str, Callable[[], dict[str, Tensor]]], dict[str, Tensor]]
+
+
+def forget(_name: str, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    return make()
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Batches of ids [sequences, time]. Any prefix of `training` has all kinds of text."""
+
+    training: list[Tensor]
+    held_out: list[Tensor]
+
+
+def count_tokens(batches: Sequence[Tensor]) -> int:
+    return sum(batch.numel() for batch in batches)
+
+
+def batches_of(windows: Tensor) -> list[Tensor]:
+    rows = max(BATCH_TOKENS // max(windows.shape[1], 1), 1)
+    return [batch for batch in torch.split(windows, rows) if batch.numel() > 1]
+
+
+def mixed(groups: Sequence[Tensor], seed: int) -> Corpus:
+    """From groups of windows [n, time]. Each gives its share of the held-out windows."""
+    placed, held_out = [], []
+    for windows in groups:
+        windows = windows[
+            torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))
+        ]
+        held = ceil(len(windows) / HELD_OUT_EVERY) if len(windows) > 1 else 0
+        held_out += batches_of(windows[:held])
+        batches = batches_of(windows[held:])
+        placed += [((i + 0.5) / len(batches), batch) for i, batch in enumerate(batches)]
+    training = [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]
+    if not held_out or count_tokens(training) < LEAST_TOKENS:
+        raise ValueError(
+            f"too little text: {count_tokens(groups)} tokens, where fitting needs {LEAST_TOKENS} "
+            "and a window to hold out. Give more text or tokens, or let the teacher write some"
+        )
+    return Corpus(training, held_out)
+
+
+def windows_of(
+    documents: Sequence[str],
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+    limit: int | None = None,
+) -> list[Tensor]:
+    """Half in long windows, for late positions, and half in short ones, for many first tokens."""
+    context = context_for(config, None)
+    long, rest = token_sequences(documents, tokenizer, config, context, limit, spread=True)
+    start, short = torch.tensor(start_tokens(tokenizer, config)).long(), max(context // 4, 2)
+    pieces = torch.cat([long[::2].flatten(), rest])
+    pieces = pieces[: len(pieces) // short * short].view(-1, short).clone()
+    pieces[:, : len(start)] = start
+    return [long[1::2], pieces]
+
+
+def kv_bytes(model: PreTrainedModel, length: int) -> int:
+    """About the size of one sequence's keys and values."""
+    config = model.config.get_text_config()
+    heads = config.num_attention_heads
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return int(2 * config.num_hidden_layers * width * length * model.dtype.itemsize)
+
+
+class Writer:
+    """Has the teacher write, in batches that an interrupted run need not write again."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        seed: int,
+        progress: Progress,
+        remember: Remember = forget,
+    ) -> None:
+        self.model, self.tokenizer, self.seed = model, tokenizer, seed
+        self.progress, self.remember = progress, remember
+        self.openings = Openings(tokenizer, seed)
+        self.start = start_tokens(tokenizer, model.config)
+
+    def write(self, plain: int, chat: int) -> list[Tensor]:
+        """Groups of windows with about so many tokens of each kind."""
+        context = context_for(self.model.config, None)
+        length, chat_length = min(SAMPLE_LENGTH, context), min(CHAT_LENGTH, context)
+        openings = [self._plain_opening() for _ in range(ceil(plain / length))]
+        questions = [self._chat_opening() for _ in range(ceil(chat / chat_length))]
+        steps = len(openings) * (length - 1) + len(questions) * (chat_length - 1)
+        with self.progress.stage("writing text", steps) as advance:
+            special = self.tokenizer.all_special_ids
+            samples = self._sample("plain", openings, length, (0.85, 1.15), special, advance)
+            chats = self._sample("chat", questions, chat_length, (0.6, 1.0), [], advance)
+        pick = random.Random(self.seed)
+        texts = (self.tokenizer.decode(row[len(self.start) :]) for row in samples.tolist())
+        document = "\n".join(laid_out(str(text), pick) for text in texts)
+        return [*windows_of([document], self.tokenizer, self.model.config), chats]
+
+    def _plain_opening(self) -> list[int]:
+        return self.start + tokenize(self.tokenizer, self.openings.plain(), None)
+
+    def _chat_opening(self) -> list[int]:
+        messages = [{"role": "user", "content": self.openings.question()}]
+        text = self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True
+        )
+        ids = tokenize(self.tokenizer, str(text), None)
+        return ids if ids[: len(self.start)] == self.start else self.start + ids
+
+    def _sample(
+        self,
+        kind: str,
+        openings: list[list[int]],
+        length: int,
+        temperatures: tuple[float, float],
+        banned: list[int],
+        advance: Callable[[int], object],
+    ) -> Tensor:
+        vocabulary = self.model.config.get_text_config().vocab_size
+        banned = [i for i in banned if i < vocabulary] + [*range(len(self.tokenizer), vocabulary)]
+        count = ceil(len(openings) / max(1, min(KV_BYTES // kv_bytes(self.model, length), 256)))
+
+        def make(number: int) -> dict[str, Tensor]:
+            own, draws = openings[number::count], torch.Generator().manual_seed(self.seed + number)
+            heat, step = torch.linspace(*temperatures, len(own)), partial(advance, len(own))
+            return {"ids": continuations(self.model, own, length, heat, banned, draws, step)}
+
+        done = [self.remember(f"{kind}_{n}", partial(make, n))["ids"] for n in range(count)]
+        return torch.cat([torch.empty(0, length, dtype=torch.long), *done])
+
+
+def gather(writer: Writer, documents: Sequence[str], tokens: int, own_share: float) -> Corpus:
+    """The teacher writes `own_share` of the tokens and, unless that is 0, what the user's lack."""
+    groups = []
+    if documents:
+        limit = round(tokens * (1 - own_share))
+        groups = windows_of(documents, writer.tokenizer, writer.model.config, limit)
+    if own_share > 0 or not documents:
+        own = tokens - count_tokens(groups)
+        chat = (
+            min(round(CHAT_SHARE * tokens), own * 2 // 3) if writer.tokenizer.chat_template else 0
+        )
+        groups += writer.write(own - chat, chat)
+    return mixed(groups, writer.seed)

@@ -1,0 +1,94 @@
+"""`hyperexpert shrink`: from a model's name to a model folder."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from .activations import Store
+from .card import model_card
+from .files import save_text
+from .options import Options
+from .output import Output, read_record
+from .progress import Progress
+from .report import report_page
+from .room import activation_room, needs_of, skeleton
+from .shrinking import Record, Workspace, check_size, chosen_layers, shrink_model
+from .teacher import fingerprint, load_config, load_model, usable_device
+from .text import read_documents
+
+
+def documents_in(paths: Sequence[Path], tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    documents = read_documents(paths, tokenizer)
+    if paths and not any(document.strip() for document in documents):
+        raise ValueError(f"there is no text in {', '.join(map(str, paths))}")
+    return documents
+
+
+def text_hash(documents: Sequence[str]) -> str | None:
+    return hashlib.sha256(json.dumps(documents).encode()).hexdigest()[:16] if documents else None
+
+
+def public_name(name: str) -> str:
+    """A folder's own name, without the path to it."""
+    return Path(name).resolve().name if Path(name).is_dir() else name
+
+
+def write_model(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, record: Record, folder: Path
+) -> None:
+    model.save_pretrained(folder, max_shard_size="1GB")
+    tokenizer.save_pretrained(folder)
+    save_text(folder / "README.md", model_card(record))
+    save_text(folder / "report.html", report_page(record))
+
+
+def shrink_to_folder(
+    name: str,
+    out: Path,
+    options: Options,
+    *,
+    text: Sequence[Path] = (),
+    device: str = "cpu",
+    compute_dtype: torch.dtype | None = None,
+    max_memory: int | None = None,
+    overwrite: bool = False,
+) -> Record:
+    """All that can be refused without the teacher's weights is refused before they are fetched."""
+    config, target = load_config(name), usable_device(device)
+    if hasattr(config, "hyperexpert"):
+        raise ValueError(f"{name} has been shrunk already: start again from its teacher")
+    if out.resolve() == Path(name).resolve():
+        raise ValueError(f"--out is the teacher's own folder, {out}: choose another")
+    options = replace(options, layers=chosen_layers(config, options))
+    output, progress = Output(out, overwrite=overwrite), Progress()
+    settings = asdict(options) | {"compute_dtype": compute_dtype and str(compute_dtype)}
+    output.check(settings)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    documents = documents_in(text, tokenizer)
+    settings["text"] = text_hash(documents)
+    output.check(settings)
+    itemsize = (compute_dtype or torch.float32).itemsize if target.type == "cpu" else 0
+    shapes = skeleton(name)
+    check_size(shapes, options)
+    room = activation_room(needs_of(shapes, options, itemsize), max_memory, out)
+
+    with output.locked():
+        model = load_model(name, target)
+        settings["teacher"] = fingerprint(model)
+        if output.check(settings):
+            progress.say(f"{out} was finished earlier")
+            return read_record(out)
+        if output.begin(settings):
+            progress.say(f"resuming the run in {out}")
+        space = Workspace(Store(room, output.work), progress, output.remember)
+        record = {"model": public_name(name), "teacher_parameters": model.num_parameters()}
+        record |= shrink_model(model, tokenizer, documents, options, space, compute_dtype)
+        record |= {"parameters": model.num_parameters(), "on_hub": not Path(name).is_dir()}
+        output.finish(partial(write_model, model, tokenizer, record), record)
+    return record

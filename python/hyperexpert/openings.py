@@ -1,0 +1,139 @@
+"""How the texts that a teacher writes for itself begin.
+
+Left alone, a small model writes about few things in one style, and a student fitted on that fails
+elsewhere. So each text starts in one of many styles, on words drawn from the whole vocabulary.
+"""
+
+import random
+import re
+
+from transformers import PreTrainedTokenizerBase
+
+# {Name} and {word} come from the vocabulary, {field} from FIELDS, and {year} and {n} are numbers.
+PLAIN = {
+    "reference": (
+        "{Name} {Name} (born {n} March {year}) is a",
+        "{Name} {Name} ({year} - {year}) was an",
+        "The {Name} {Name} is a {word}",
+        "{Name} is a town in the {Name} district of",
+        "The Battle of {Name} was fought in {year} between",
+        '"{Name} {Name}" is a song by',
+        "{Name} is a {year} film directed by {Name}",
+        "{Name} {word} is a species of",
+        "History\n\nIn {year}, the {word} of {Name}",
+        "In {field}, {word} refers to",
+        "After the death of {Name} in {year}, his",
+        "The {word} was built between {year} and",
+    ),
+    "news": (
+        "{Name}, {Name} (Reuters) - The {word}",
+        "Police in {Name} said on Tuesday that",
+        "{Name} {Name} scored {n} points as",
+        "Shares of {Name} fell {n} percent after",
+        '"We have never seen such {word}," said {Name}',
+        "Critics praised {Name}'s {word}, although",
+        "The storm reached {Name} on August {n}, with",
+    ),
+    "literature": (
+        "Chapter {n}\n\n{Name} had never liked the {word}",
+        '"Where is the {word}?" asked {Name}',
+        "It was in the winter of {year} that I first",
+        "ACT II. SCENE {n}.\n\n{NAME}:\nMy lord, the {word}",
+        "O {word}, thou {word} of",
+        "And {Name} said unto the",
+    ),
+    "informal": (
+        "so i tried the {word} yesterday and",
+        "Re: {word} {word} not working\n\nHi all,",
+        "Dear {Name},\n\nThank you for the {word}",
+        "{n}/10. This {word} is",
+        "Q: What about {word}?\n{Name}: Well, you know,",
+    ),
+    "official": (
+        "Section {n}. {Name}.\n\n(a) No person shall",
+        "TERMS AND CONDITIONS\n\n{n}. The {word}",
+        "Copyright (c) {year} {Name} {Name}\n\n",
+        "{Name} v. {Name}, {n} U.S. {n} ({year}). The court",
+        "This Agreement is made between {Name}",
+    ),
+    "technical": (
+        "Abstract\n\nWe study the {word} of {word} in {field}",
+        "Theorem {n}. Let $f$ be a {word}",
+        "Problem {n}. {Name} has {n}",
+        "NAME\n    {word} - {word}",
+        "| {Name} | {word} | Year |\n|",
+        "Ingredients:\n- {n} g {word}",
+        "References\n\n1. {Name}, J. ({year}).",
+    ),
+    "code": (
+        "import {word}\n\n\ndef {word}_{word}(",
+        "class {Name}({Name}):\n    def",
+        "#include <{word}.h>\n\nstatic int {word}_",
+        "template <class {Name}>\nstruct {word}",
+        "function {word}{Name}({word}) {{\n",
+        "public class {Name}{Name} {{\n",
+        '#!/bin/sh\n# {word}\nif [ "$',
+        '<div class="{word}">\n',
+        '{{"{word}": {n}, "',
+        "SELECT {word}, COUNT(*) FROM",
+    ),
+    "other languages": (
+        "{Name} est une",
+        "{Name} ist ein",
+        "En {year}, {Name} fue",
+    ),
+    "anything": ("{Name}", "{word}", "{word} {word}", "{Name} {word}, {word}", "{n} {word}"),
+}
+
+QUESTIONS = (
+    "What is {word}?",
+    "Who was {Name} {Name}?",
+    "Where is {Name}, and what is it known for?",
+    "Explain {word} to a child.",
+    "What does {field} say about {word}?",
+    "Give me {n} tips on {word}.",
+    "Write a short story about {Name} and a {word}.",
+    "Write a poem about {word}.",
+    "Write an email to {Name} about the {word}.",
+    "Write a Python function for {word} {word}.",
+    "What is {n} times {n}? Show your steps.",
+    "Compare {word} and {word}.",
+    "What happened in {year}?",
+    "I am worried about my {word}. What should I do?",
+    "Ask me a question about {field}, and answer it.",
+    "Hello! Can you help me with {field}?",
+)
+
+FIELDS = re.findall(
+    r"\w+",
+    """architecture art astronomy biology chemistry computing cooking economics engineering farming
+    film geography geology history law linguistics mathematics medicine music philosophy physics
+    politics psychology religion sport travel gaming warfare""",
+)
+
+
+class Openings:
+    """An endless supply of openings, which the seed decides."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
+        self.random = random.Random(seed)
+        pieces = [
+            piece.strip() for piece in tokenizer.batch_decode([[i] for i in range(len(tokenizer))])
+        ]
+        self.words = [piece for piece in pieces if re.fullmatch(r"[a-z]{4,}", piece)] or FIELDS
+        self.names = [piece for piece in pieces if re.fullmatch(r"[A-Z][a-z]{2,}", piece)] or FIELDS
+
+    def plain(self) -> str:
+        styles = [style for kind in PLAIN.values() for style in kind]
+        return self.random.choice(styles).format_map(self)
+
+    def question(self) -> str:
+        return self.random.choice(QUESTIONS).format_map(self)
+
+    def __getitem__(self, blank: str) -> object:
+        """A fresh value for one blank of a template."""
+        if blank in ("n", "year"):
+            return self.random.randint(*((2, 28) if blank == "n" else (1500, 2020)))
+        choices = {"word": self.words, "field": FIELDS}.get(blank, self.names)
+        choice = self.random.choice(choices)
+        return choice.upper() if blank.isupper() else choice

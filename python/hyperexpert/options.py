@@ -1,0 +1,43 @@
+"""What a user can choose about shrinking. It imports nothing heavy, so bad flags fail at once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MOST_DEFAULT_TOKENS = 131_072
+TOKENS_PER_CHANNEL = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    keep: float | None = None  # The share of the chosen blocks' parameters that stays.
+    max_kl: float | None = None  # In place of keep: the smallest model within this held-out KL.
+    layers: Sequence[int] | None = None  # All.
+    portable: bool = False  # Even widths and no generator: a stock checkpoint.
+    tokens: int | None = None  # To fit on; 256 for each channel of the model, up to 131,072.
+    own_share: float = 0.25  # Of the tokens, written by the teacher beside the user's text.
+    passes: float = 2.0  # Of training, over those tokens. With 0, students are only refitted.
+    generator: float | None = None  # Its share of each layer; by default, what it earns.
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if (self.keep is None) == (self.max_kl is None):
+            raise ValueError("give either `keep` or `max_kl`")
+        limits = {
+            "keep": (self.keep is None or 0 < self.keep < 1, "between 0 and 1, such as 0.75"),
+            "max_kl": (self.max_kl is None or 0 < self.max_kl < math.inf, "finite and above 0"),
+            "tokens": (self.tokens is None or self.tokens >= 256, "at least 256"),
+            "own_share": (0 <= self.own_share < 1, "from 0 to less than 1"),
+            "passes": (0 <= self.passes <= 1000, "from 0 to 1000"),
+            "generator": (self.generator is None or 0 <= self.generator <= 0.5, "from 0 to 0.5"),
+            "seed": (0 <= self.seed < 2**62, "from 0 to less than 2^62"),
+            "layers": (self.layers is None or len(self.layers) > 0, "at least one layer"),
+        }
+        for name, (holds, rule) in limits.items():
+            if not holds:
+                raise ValueError(f"`{name}` must be {rule}, but is {getattr(self, name)}")
+        if self.portable and self.generator:
+            raise ValueError("a `portable` model has no `generator`")
+
+    def tokens_for(self, width: int) -> int:
+        return self.tokens or min(TOKENS_PER_CHANNEL * width, MOST_DEFAULT_TOKENS)

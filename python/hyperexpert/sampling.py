@@ -1,0 +1,72 @@
+"""Has a model continue many openings at once.
+
+All rows advance one token at a time, and a row that is still inside its opening is fed from it. So
+nothing is padded or masked, and the head computes only logits that are read.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, DynamicLayer
+
+
+class _ReservedLayer(DynamicLayer):
+    """Keys and values in memory reserved once. The stock layer copies them all at each token."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.length, self.used = length, 0
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        keys, values = key_states, value_states
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self.room = [t.new_empty(*t.shape[:2], self.length, t.shape[3]) for t in (keys, values)]
+        first, self.used = self.used, self.used + keys.shape[2]
+        for room, new in zip(self.room, (keys, values), strict=True):
+            room[:, :, first : self.used] = new
+        self.keys, self.values = (room[:, :, : self.used] for room in self.room)
+        return self.keys, self.values
+
+
+def draw(logits: Tensor, random: torch.Generator) -> Tensor:
+    """A token for each row. torch.multinomial would draw a random number for every logit."""
+    totals = logits.float().softmax(-1).cumsum_(-1)
+    if not totals[:, -1].isfinite().all():
+        raise ValueError(f"the model's predictions are not finite in {logits.dtype}")
+    places = torch.rand(len(totals), 1, generator=random).to(totals.device) * totals[:, -1:]
+    return torch.searchsorted(totals, places)[:, 0].clamp_(max=totals.shape[1] - 1)
+
+
+@torch.no_grad()
+def continuations(
+    model: PreTrainedModel,
+    openings: Sequence[Sequence[int]],
+    length: int,
+    temperatures: Tensor,
+    banned: Sequence[int],
+    random: torch.Generator,
+    on_step: Callable[[], object] = lambda: None,
+) -> Tensor:
+    """[openings, length]: each opening, and what the model writes after it."""
+    ids = torch.full((len(openings), length), -1)
+    for row, opening in zip(ids, openings, strict=True):
+        row[: len(opening)] = torch.tensor(opening[:length])
+    ids, temperatures = ids.to(model.device), temperatures.to(model.device)
+    depth = model.config.get_text_config().num_hidden_layers
+    renamed = "cache" in inspect.signature(model.forward).parameters  # Within transformers 5.
+    cache = Cache(layers=[_ReservedLayer(length) for _ in range(depth)])
+    options = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
+    for time in range(1, length):
+        logits = model(ids[:, time - 1 : time], **options).logits[:, 0]
+        logits[:, list(banned)] = -torch.inf
+        drawn = draw(logits.div_(temperatures[:, None]), random)
+        ids[:, time] = drawn.where(ids[:, time] < 0, ids[:, time])
+        on_step()
+    return ids.cpu()

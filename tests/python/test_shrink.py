@@ -1,0 +1,145 @@
+"""The method, on models in memory."""
+
+import copy
+import random
+
+import hyperexpert
+import pytest
+import torch
+import transformers as hf
+from hyperexpert import _engine
+from hyperexpert.block import Block
+from hyperexpert.engine import array, arrays
+from hyperexpert.folder import load_folder
+from hyperexpert.kernels import EngineKernels
+from hyperexpert.layers import replacements
+from hyperexpert.weights import read_block
+from tiny import CONFIGS, LAYERS, VOCABULARY, WIDTH, halved, save_teacher, tiny_model
+from torch.testing import assert_close
+
+QUICK = {"tokens": 512, "passes": 1, "quiet": True}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = save_teacher(tiny_model("llama"), tmp_path_factory.mktemp("teacher"))
+    return hf.AutoTokenizer.from_pretrained(folder)
+
+
+def kl_between(teacher, student):
+    ids = torch.randint(4, 40, (32, 16), generator=torch.Generator().manual_seed(5))
+    ids[:, 0] = 2
+    with torch.no_grad():
+        wanted, given = (model(ids).logits.log_softmax(-1) for model in (teacher, student))
+    return float((wanted.exp() * (wanted - given)).sum(-1).mean())
+
+
+def total(model, whose, count="parameters"):
+    return sum(layer[whose][count] for layer in model.shrink_record["layers"])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_engine_computes_each_familys_block(name):
+    torch.manual_seed(1)
+    teacher, x = read_block(tiny_model(name), LAYERS - 1), torch.randn(40, WIDTH)
+    shapes = {"enc.weight": (5, WIDTH), "enc.bias": (5,), "g_u.weight": (2 * WIDTH, 5)}
+    generator = {key: torch.randn(shape) / 4 for key, shape in shapes.items()}
+    generator["g_v.weight"] = torch.randn(WIDTH * 2, 5) / 4
+    state = {k: t for k, t in halved(teacher).state_dict().items() if "experts.1." not in k}
+    for block in (teacher, Block(teacher.form, state | generator)):
+        change = torch.from_numpy(_engine.apply(block.form, arrays(block), array(x)))
+        assert_close(change, block(x).detach(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_family_shrinks_reloads_and_generates(name, tokenizer, ids, tmp_path):
+    model = hyperexpert.shrink(tiny_model(name), tokenizer, 0.6, **QUICK)
+    assert 0.55 < total(model, "student") / total(model, "teacher") <= 0.6
+    for layer in model.shrink_record["layers"]:
+        assert layer["student"]["per_token"] <= layer["teacher"]["per_token"]
+    model.save_pretrained(tmp_path)
+    loaded = load_folder(tmp_path)
+    assert_close(loaded(ids).logits, model(ids).logits)
+    assert loaded.generate(ids, max_new_tokens=3, do_sample=False).shape == (2, 12)
+
+    whole = hyperexpert.shrink(tiny_model(name), tokenizer, 0.9999, tokens=256, quiet=True)
+    assert torch.equal(whole(ids).logits, tiny_model(name)(ids).logits)
+    assert whole.shrink_record["held_out"]["kl"] < 1e-6
+
+
+def test_the_engines_kernels_give_pytorchs_logits_and_gradients(model):
+    ids = torch.randint(3, 40, (3, 12), generator=torch.Generator().manual_seed(2))
+
+    def run():
+        with torch.no_grad():
+            logits = model(ids).logits
+        loss = model(ids, labels=ids).loss
+        return logits, torch.autograd.grad(loss, [*model.parameters()], allow_unused=True)
+
+    expected = run()
+    with EngineKernels():
+        assert_close(run(), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+def test_training_helps_and_the_record_tells_the_truth(name, tokenizer):
+    teacher = tiny_model(name)
+    text = "".join(random.Random(0).choices(VOCABULARY[4:], k=5000))
+    options = {"documents": text, "own_share": 0, "quiet": True}
+    refitted, trained = (
+        hyperexpert.shrink(copy.deepcopy(teacher), tokenizer, 0.5, passes=passes, **options)
+        for passes in (0, 8)
+    )
+    assert kl_between(teacher, trained) < 0.9 * kl_between(teacher, refitted)
+    held_out = trained.shrink_record["held_out"]["kl"]
+    assert held_out == pytest.approx(kl_between(teacher, trained), rel=0.5)
+
+
+def test_only_the_chosen_layers_change_and_the_model_keeps_its_state(tokenizer):
+    model = tiny_model("llama").bfloat16().train()
+    before = copy.deepcopy(model.state_dict())
+    hyperexpert.shrink(model, tokenizer, 0.5, layers=[1], **QUICK)
+    assert list(replacements(model)) == [1]
+    assert model.training
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
+    assert all(p.requires_grad for p in model.parameters())
+    after = model.state_dict()
+    assert all(torch.equal(after[key], t) for key, t in before.items() if "layers.1." not in key)
+    with pytest.raises(ValueError, match="shrunk already"):
+        hyperexpert.shrink(model, tokenizer, 0.5)
+
+
+def test_a_generator_that_is_asked_for_is_trained(tokenizer):
+    model = hyperexpert.shrink(tiny_model("llama"), tokenizer, 0.6, generator=0.2, quiet=True)
+    blocks = replacements(model).values()
+    assert all(block.g_v.weight.abs().max() > 0 for block in blocks)
+    assert total(model, "student") <= 0.6 * total(model, "teacher")
+
+
+@pytest.mark.parametrize("limit", [1e-9, 0.02, 1e3])
+def test_max_kl_is_met_as_measured(tokenizer, limit):
+    model = hyperexpert.shrink(tiny_model("llama"), tokenizer, max_kl=limit, **QUICK)
+    kept = total(model, "student") / total(model, "teacher")
+    assert model.shrink_record["held_out"]["kl"] <= limit
+    assert {1e-9: kept == 1, 0.02: 0.2 < kept < 1, 1e3: kept < 0.2}[limit]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe", "deepseek-v3", "gemma4"])
+def test_a_portable_model_is_a_stock_one(name, tokenizer, ids, tmp_path):
+    model = hyperexpert.shrink(tiny_model(name), tokenizer, 0.6, portable=True, **QUICK)
+    model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.py"))
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
+    assert loaded.num_parameters() < tiny_model(name).num_parameters()
+    assert_close(loaded(ids).logits, model(ids).logits)
+
+
+def test_distill_learns_from_tensors_in_memory():
+    torch.manual_seed(0)
+    x = torch.randn(40, 50, WIDTH)
+    y = x + torch.nn.functional.gelu(x @ torch.randn(WIDTH, 8) / 4) @ torch.randn(8, WIDTH)
+    expert = hyperexpert.distill(x, y.numpy(), steps=300, batch=128)
+    assert expert.errors["pooled"] < 0.05
+    assert (expert(x) - y).square().sum() < 0.05 * (y - x).square().sum()
+    with pytest.raises(ValueError, match="one shape"):
+        hyperexpert.distill(x, y[1:])
