@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from .engine import distill
     from .families import Family, register_family
     from .folder import load_folder
+    from .healing import heal
     from .shrinking import shrink
     from .splicing import splice
 
-__all__ = ["Family", "distill", "load_folder", "register_family", "shrink", "splice"]
+__all__ = ["Family", "distill", "heal", "load_folder", "register_family", "shrink", "splice"]
 
 _HOMES = {
     "Family": "families",
     "distill": "engine",
+    "heal": "healing",
     "load_folder": "folder",
     "register_family": "families",
     "shrink": "shrinking",

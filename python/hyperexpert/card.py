@@ -16,16 +16,31 @@ def summary(record: Record) -> list[str]:
         old, new = (total(record, whose, count) for whose in ("teacher", "student"))
         return f"{new:,} of {old:,} parameters ({new / old:.1%})"
 
-    held_out = record["held_out"]
+    held_out, healings = record["held_out"], record.get("healing", [])
+    when = "Before healing, on" if healings else "On"
     return [
         f"The {len(record['layers'])} chosen blocks keep {change('parameters')}, and a token reads "
         f"at most {change('per_token')} in them. The whole model has {record['parameters']:,}, "
         f"and its teacher {record['teacher_parameters']:,}.",
-        f"On {held_out['tokens']:,} held-out tokens of the kind that it was fitted on, its KL to "
-        f"the teacher is {held_out['kl']:.4f} nats, and both choose the same next token "
+        f"{when} {held_out['tokens']:,} held-out tokens of the kind that it was fitted on, its KL "
+        f"to the teacher is {held_out['kl']:.4f} nats, and both choose the same next token "
         f"{held_out['top1']:.1%} of the time. Text of other kinds costs more.",
+        *map(_healing, healings),
         _generator(record),
     ]
+
+
+def _healing(healing: Record) -> str:
+    before, after = healing["before"], healing["after"]
+    effect = (
+        f"fell from {before:.4f} to {after:.4f} nats"
+        if after < before
+        else f"did not fall below {before:.4f} nats, so the weights were left as they were"
+    )
+    return (
+        f"Healing trained the blocks on {healing['tokens']:,} tokens. The KL on "
+        f"{healing['held_out_tokens']:,} others {effect}."
+    )
 
 
 def _generator(record: Record) -> str:

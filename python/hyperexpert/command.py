@@ -5,7 +5,7 @@ import re
 import signal
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any, NoReturn
 
 import torch
@@ -16,8 +16,9 @@ from .card import summary
 from .evaluation import DEFAULT_TOKENS, evaluate_folder
 from .families import load_families
 from .files import free_bytes, save_text
+from .heal_job import heal_to_folder
 from .job import shrink_to_folder
-from .options import Options
+from .options import HealOptions, Options
 from .output import read_record
 from .report import EVALUATION_HEADER, evaluation_rows, report_page
 from .scripts import program
@@ -45,6 +46,12 @@ def _add_shared_flags(parser: ArgumentParser, text: str) -> None:
     add("--family", type=named_path, metavar="FILE", help="JSON that describes more families")
 
 
+def _add_again_flags(parser: ArgumentParser) -> None:
+    again = parser.add_mutually_exclusive_group().add_argument
+    again("--resume", action="store_true", help="go on with an unfinished run, as by default")
+    again("--overwrite", action="store_true", help="replace a run of other settings")
+
+
 def _add_shrink_flags(parser: ArgumentParser) -> None:
     add, size = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
     add("model", metavar="MODEL", help="a name on the hub, or a folder")
@@ -60,10 +67,26 @@ def _add_shrink_flags(parser: ArgumentParser) -> None:
     add("--generator", type=float, metavar="SHARE", help="of each layer (what it earns)")
     add("--seed", type=decimal, help="for the text and the training (0)")
     add("--max-memory", type=memory_size, metavar="SIZE", help="such as 2GiB (the machine's)")
-    again = parser.add_mutually_exclusive_group().add_argument
-    again("--resume", action="store_true", help="go on with an unfinished run, as by default")
-    again("--overwrite", action="store_true", help="replace a run of other settings")
+    _add_again_flags(parser)
     parser.set_defaults(action=_shrink)
+
+
+def _add_heal_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=named_path, metavar="DIR", help="a folder that shrink or heal wrote")
+    add("--teacher", required=True, metavar="MODEL", help="the model that it came from")
+    add("--tokens", required=True, type=positive, help="of text to train on")
+    add("--out", required=True, type=named_path, metavar="DIR2", help="the model folder to write")
+    _add_shared_flags(parser, "files or folders of text or JSONL (the teacher writes its own)")
+    add(
+        "--own-share", type=float, metavar="SHARE", help="the teacher's beside --text (%(default)s)"
+    )
+    add("--passes", type=positive, help="over each round of the text (%(default)s)")
+    add("--lr", type=float, help="the peak rate, relative to each tensor's RMS (%(default)s)")
+    add("--batch", type=positive, help="tokens in a step, over all processes (%(default)s)")
+    add("--seed", type=decimal, help="for the text and its order (%(default)s)")
+    _add_again_flags(parser)
+    parser.set_defaults(action=_heal, **asdict(HealOptions()))
 
 
 def _add_evaluate_flags(parser: ArgumentParser) -> None:
@@ -91,6 +114,13 @@ def _shrink(flags: Namespace) -> None:
     limits = {"max_memory": flags.max_memory, "overwrite": flags.overwrite}
     record = shrink_to_folder(flags.model, flags.out, options, **_shared(flags), **limits)
     print(*summary(record), f"Report: {flags.out / 'report.html'}", sep="\n")
+
+
+def _heal(flags: Namespace) -> None:
+    options = HealOptions(**{f.name: getattr(flags, f.name) for f in fields(HealOptions)})
+    places = flags.folder, flags.teacher, flags.out
+    if record := heal_to_folder(*places, options, **_shared(flags), overwrite=flags.overwrite):
+        print(*summary(record), f"Report: {flags.out / 'report.html'}", sep="\n")
 
 
 def _evaluate(flags: Namespace) -> None:
@@ -121,6 +151,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = ArgumentParser("hyperexpert", description="Shrinks language models.")
     add = parser.add_subparsers(required=True, metavar="COMMAND").add_parser
     _add_shrink_flags(add("shrink", help="write a smaller model, from a model's name"))
+    _add_heal_flags(add("heal", help="train a shrunk model towards its teacher"))
     _add_evaluate_flags(add("evaluate", help="compare a model with its teacher"))
     flags = parser.parse_args(argv)
     logging.disable_progress_bar()

@@ -33,11 +33,34 @@ class Options:
             "seed": (0 <= self.seed < 2**62, "from 0 to less than 2^62"),
             "layers": (self.layers is None or len(self.layers) > 0, "at least one layer"),
         }
-        for name, (holds, rule) in limits.items():
-            if not holds:
-                raise ValueError(f"`{name}` must be {rule}, but is {getattr(self, name)}")
+        _check(self, limits)
         if self.portable and self.generator:
             raise ValueError("a `portable` model has no `generator`")
 
     def tokens_for(self, width: int) -> int:
         return self.tokens or min(TOKENS_PER_CHANNEL * width, MOST_DEFAULT_TOKENS)
+
+
+@dataclass(frozen=True)
+class HealOptions:
+    tokens: int = 1 << 20  # Of text, each of which is trained on `passes` times.
+    own_share: float = Options.own_share
+    passes: int = 1
+    lr: float = 0.005  # The peak rate, relative to each tensor's RMS.
+    batch: int = 1024  # Tokens in a step, over all processes, and at least one window.
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        Options(0.5, tokens=self.tokens, own_share=self.own_share, seed=self.seed)
+        limits = {
+            "passes": (1 <= self.passes <= 1000, "from 1 to 1000"),
+            "lr": (0 < self.lr < math.inf, "finite and above 0"),
+            "batch": (self.batch > 0, "above 0"),
+        }
+        _check(self, limits)
+
+
+def _check(options: object, limits: dict[str, tuple[bool, str]]) -> None:
+    for name, (holds, rule) in limits.items():
+        if not holds:
+            raise ValueError(f"`{name}` must be {rule}, but is {getattr(options, name)}")

@@ -31,6 +31,8 @@ def report_page(record: Record, evaluation: Record | None = None) -> str:
     if evaluation:
         _add_evaluation(report, evaluation)
     if record:
+        for healing in record.get("healing", ()):
+            _add_healing(report, healing)
         _add_layers(report, record)
         report.heading("Settings")
         options = record["options"] | {"tokens": record["tokens"]}
@@ -53,12 +55,20 @@ def _add_evaluation(report: _engine.Report, evaluation: Record) -> None:
     report.chart("KL against size", "megabytes", "nats", list(kinds.items()), True)
 
 
+def _add_healing(report: _engine.Report, healing: Record) -> None:
+    report.heading("Healing")
+    curve = [(tokens, kl) for tokens, kl in healing["curve"]]
+    report.chart("KL while healing", "tokens trained on", "nats", [("held out", curve)], False)
+    report.table(["setting", "value"], [[k, str(v)] for k, v in healing["options"].items()])
+
+
 def _add_layers(report: _engine.Report, record: Record) -> None:
     layers = record["layers"]
     kept = total(record, "student", "parameters") / total(record, "teacher", "parameters")
+    measured = "before healing" if "healing" in record else "this model"
     lines = [
         ("predicted, before training", [(share, kl) for share, kl in record["predicted"]]),
-        ("this model, held out", [(kept, record["held_out"]["kl"])]),
+        (f"{measured}, held out", [(kept, record["held_out"]["kl"])]),
     ]
     shares = [(x["layer"], x["student"]["parameters"] / x["teacher"]["parameters"]) for x in layers]
     report.heading("The budget")

@@ -1,0 +1,80 @@
+"""`hyperexpert heal`: from a model folder to a better one."""
+
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from . import ranks
+from .card import Record
+from .evaluation import check_teacher
+from .job import documents_in, text_hash, write_model
+from .options import HealOptions
+from .output import RECORD, Output, read_record
+from .progress import Progress
+from .stages import heal_model
+from .teacher import fingerprint, load_config, load_model, usable_device
+
+
+def heal_to_folder(
+    folder: Path,
+    teacher_name: str,
+    out: Path,
+    options: HealOptions,
+    *,
+    text: Sequence[Path] = (),
+    device: str = "cpu",
+    compute_dtype: torch.dtype | None = None,
+    overwrite: bool = False,
+) -> Record | None:
+    """Under torchrun only the first process touches `out`, and only it returns the record."""
+    load_config(folder)
+    record = read_record(folder)
+    if not record.keys() >= {"teacher", "layers", "options"}:
+        raise ValueError(
+            f"{folder} was not written by hyperexpert shrink: it has no {RECORD} that names its "
+            "teacher and its layers"
+        )
+    load_config(teacher_name)
+    for whose, path in {"model": folder, "teacher": Path(teacher_name)}.items():
+        if out.resolve() == path.resolve():
+            raise ValueError(f"--out is the {whose}'s own folder, {out}: choose another")
+    record = {k: v for k, v in record.items() if k not in ("format_version", "settings", "files")}
+    tokenizer = AutoTokenizer.from_pretrained(teacher_name)
+    documents = documents_in(text, tokenizer)
+    settings = asdict(options) | {"compute_dtype": compute_dtype and str(compute_dtype)}
+    settings |= {"text": text_hash(documents), "input": text_hash([json.dumps(record)])}
+    output = Output(out, overwrite=overwrite)
+
+    with ranks.joined(usable_device(device)) as target:
+        is_first = ranks.rank() == 0
+        progress = Progress(quiet=not is_first)
+        ranks.from_first(partial(output.check, settings))
+        with output.locked() if is_first else nullcontext():
+            teacher, model = load_model(teacher_name, target), load_model(folder, target)
+            check_teacher(folder, model, teacher_name, teacher)
+            settings["weights"] = fingerprint(model)
+            if ranks.from_first(partial(output.check, settings)):
+                progress.say(f"{out} was finished earlier")
+                return read_record(out) if is_first else None
+            if is_first and output.begin(settings):
+                progress.say(f"resuming the run in {out}")
+            record = heal_model(
+                model,
+                teacher,
+                tokenizer,
+                documents,
+                record,
+                options,
+                output,
+                progress,
+                compute_dtype,
+            )
+            if is_first:
+                output.finish(partial(write_model, model, tokenizer, record), record)
+    return record if is_first else None

@@ -1,0 +1,248 @@
+"""Healing: in memory, as a command, killed, and under torchrun."""
+
+import copy
+import json
+import math
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import hyperexpert
+import pytest
+import torch
+from hyperexpert import divergence, rounds, stages
+from hyperexpert.command import main
+from hyperexpert.families import decoder_layers
+from hyperexpert.folder import load_folder
+from hyperexpert.layers import replace_block
+from hyperexpert.portable import make_portable
+from hyperexpert.weights import read_block
+from safetensors.torch import load_file
+from test_command import Killed, contents, page_text, shrink, teacher_in, weights
+from tiny import LAYERS, ROOT, halved, tiny_model
+
+ROUND_TOKENS = 1024
+# Rounds as short as in these tests, in a process of its own.
+PROGRAM = f"""
+from hyperexpert import command, rounds
+rounds.ROUND_TOKENS = {ROUND_TOKENS}
+command.run()
+"""
+
+
+def batches(count, seed):
+    draws = torch.Generator().manual_seed(seed)
+    return list(torch.randint(3, 40, (count, 4, 16), generator=draws))
+
+
+def pair(name, dtype=torch.float32):
+    teacher = tiny_model(name).to(dtype)
+    student = copy.deepcopy(teacher)
+    replace_block(student, 1, halved(read_block(student, 1)))
+    return student, teacher
+
+
+def plain_kl(student, teacher, ids):
+    given, wanted = (m(ids).logits.log_softmax(-1) for m in (student, teacher))
+    return (wanted.exp() * (wanted - given)).sum(-1).mean()
+
+
+def changed(before, after):
+    assert before.keys() == after.keys()
+    assert all(before[name].dtype == after[name].dtype for name in before)
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma4-per-layer-input", "gpt2", "granitemoe"])
+def test_chunks_give_the_kl_and_gradient_of_a_plain_pass(name, ids, monkeypatch):
+    monkeypatch.setattr(divergence, "CHUNK_LOGITS", 200)
+    student, teacher = pair(name)
+    trained = list(decoder_layers(student.requires_grad_(False))[1:].parameters())
+    for parameter in trained:
+        parameter.requires_grad_()
+    expected = plain_kl(student, teacher, ids) * ids.numel()
+    gradients = torch.autograd.grad(expected, trained, allow_unused=True)
+    found = divergence.summed_kl(student, teacher, ids)
+    assert found.item() == pytest.approx(expected.item(), 1e-4)
+    torch.testing.assert_close([p.grad for p in trained], list(gradients), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "computed"),
+    [
+        ("llama", torch.bfloat16, None),
+        ("gemma4", torch.float32, None),
+        ("gpt2", torch.float32, torch.bfloat16),
+    ],
+)
+def test_it_lowers_the_kl_and_touches_nothing_else(name, stored, computed):
+    student, teacher = pair(name, stored)
+    before, held_out = copy.deepcopy(student.state_dict()), batches(1, 1)
+    options = {"lr": 0.05, "compute_dtype": computed, "quiet": True}
+    result = hyperexpert.heal(student, teacher, batches(16, 0), held_out, **options)
+    assert result.after < 0.9 * result.before
+    own = (".base.", ".experts.", ".router.weight")
+    in_layer = {key for key in before if key.split(".")[2:3] == ["1"]}
+    expected = {key for key in in_layer if any(part in key for part in own)}
+    assert changed(before, student.state_dict()) == expected
+    assert not changed(tiny_model(name).to(stored).state_dict(), teacher.state_dict())
+    if not computed:
+        measured = plain_kl(student.float(), teacher.float(), held_out[0])
+        assert result.after == pytest.approx(measured.item(), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["phi3", "gpt2", "gpt-oss"])
+def test_a_portable_models_fused_and_stacked_weights_are_trained(name):
+    teacher = tiny_model(name)
+    student = copy.deepcopy(teacher)
+    make_portable(student, {i: halved(read_block(student, i)) for i in range(LAYERS)})
+    before, given = copy.deepcopy(student.state_dict()), (batches(8, 0), batches(1, 1))
+    with pytest.raises(ValueError, match="no replaced blocks"):
+        hyperexpert.heal(student, teacher, *given)
+    hyperexpert.heal(student, teacher, *given, layers=[0, 2], quiet=True)
+    expected = {key for key in before if ".0.mlp." in key or ".2.mlp." in key}
+    assert changed(before, student.state_dict()) == expected
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    return teacher_in(tmp_path_factory.mktemp("teacher"))
+
+
+@pytest.fixture(scope="module")
+def shrunk(teacher, tmp_path_factory):
+    out = tmp_path_factory.mktemp("shrunk")
+    shrink(teacher, out, "--layers", "1-2", "--generator", 0.2)
+    return out
+
+
+def arguments(folder, teacher, out, *flags):
+    sizes = ["--tokens", 3 * ROUND_TOKENS, "--passes", 2, "--batch", 160, "--lr", 0.02]
+    return [*map(str, ["heal", folder, "--teacher", teacher, "--out", out, *sizes, *flags])]
+
+
+def heal(*given):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rounds, "ROUND_TOKENS", ROUND_TOKENS)
+        main(arguments(*given))
+
+
+@pytest.fixture(scope="module")
+def healed(shrunk, teacher, tmp_path_factory):
+    out = tmp_path_factory.mktemp("healed")
+    heal(shrunk, teacher, out)
+    return out
+
+
+def healings(folder):
+    return json.loads((folder / "shrink.json").read_text())["healing"]
+
+
+def tensors(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_the_folder_is_better_and_says_so(shrunk, healed, teacher, capsys):
+    (entry,) = healings(healed)
+    assert entry["after"] == min(kl for _, kl in entry["curve"]) < 0.95 * entry["before"]
+    assert len(entry["curve"]) == 1 + 3 * 2
+    sentence = f"from {entry['before']:.4f} to {entry['after']:.4f}"
+    assert sentence in page_text(healed)
+    assert sentence in (healed / "README.md").read_text()
+    assert contents(healed).keys() == contents(shrunk).keys()
+    blocks = {key for key in tensors(shrunk) if ".mlp." in key and "norm" not in key}
+    assert changed(tensors(shrunk), tensors(healed)) == {k for k in blocks if ".0." not in k}
+    heal(shrunk, teacher, healed)
+    assert "finished earlier" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lr", [100, 1e38])
+def test_an_absurd_rate_leaves_the_model_as_it_was(healed, teacher, tmp_path, lr):
+    heal(healed, teacher, tmp_path, "--lr", lr, "--tokens", 512)
+    assert weights(tmp_path) == weights(healed)
+    _, entry = healings(tmp_path)
+    assert entry["after"] == entry["before"] < math.inf
+    assert "left as they were" in (tmp_path / "README.md").read_text()
+
+
+def test_a_killed_run_resumes_to_the_same_bits(shrunk, healed, teacher, tmp_path, monkeypatch):
+    save, saves = stages.save_tensors, []
+
+    def mortal(*given):
+        saves.append(given)
+        if len(saves) in (2, 6):  # Inside a round, and after one.
+            raise Killed
+        save(*given)
+
+    monkeypatch.setattr(stages, "save_tensors", mortal)
+    for _ in range(2):
+        with pytest.raises(Killed):
+            heal(shrunk, teacher, tmp_path)
+        with pytest.raises(ValueError, match="unfinished"):
+            load_folder(tmp_path)
+    heal(shrunk, teacher, tmp_path)
+    assert len(saves) == 6 + 2
+    assert contents(tmp_path) == contents(healed)
+
+
+def test_two_processes_give_the_result_of_one(shrunk, healed, teacher, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    done = subprocess.run(
+        [sys.executable, *launch.split(), "program.py", *arguments(shrunk, teacher, "out")],
+        env=os.environ | loopback | {"PYTHONPATH": str(ROOT / "python"), "OMP_NUM_THREADS": "1"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Healing trained") == 1
+    assert weights(tmp_path / "out") != weights(healed)  # The sums were split.
+    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(healed), rtol=1e-4, atol=1e-5)
+
+
+def test_a_portable_folder_heals_on_the_users_text(teacher, text, tmp_path):
+    shrink(teacher, tmp_path / "stock", "--portable")
+    heal(tmp_path / "stock", teacher, tmp_path / "out", "--text", text)
+    before, after = tensors(tmp_path / "stock"), tensors(tmp_path / "out")
+    assert changed(before, after) == {key for key in before if ".mlp." in key}
+    assert "hyperexpert" not in (tmp_path / "out/config.json").read_text()
+
+
+@pytest.mark.parametrize("hands", [1, 2, 7])
+def test_rounds_share_out_the_users_text(hands, monkeypatch):
+    monkeypatch.setattr(rounds, "STRETCH", 5)
+    letters = "".join(map(chr, range(100, 240)))
+    documents = [letters[:3], letters[3:90], letters[90:]]
+    shares = ["".join(rounds.dealt(documents, hand, hands)) for hand in range(hands)]
+    assert sorted("".join(shares)) == list(letters)
+    assert {len(share) for share in shares} == {len(letters) // hands}
+
+
+def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path):
+    out, kept = tmp_path / "out", shutil.copytree(healed, tmp_path / "kept")
+    cases = {
+        "not written by hyperexpert shrink": (teacher, teacher, out),
+        "no model folder": (tmp_path / "missing", teacher, out),
+        "has other weights": (shrunk, teacher_in(tmp_path / "other", scale=-1), out),
+        "model's own folder": (shrunk, teacher, shrunk, "--overwrite"),
+        "teacher's own folder": (shrunk, teacher, teacher, "--overwrite"),
+        "holds something else": (shrunk, teacher, tmp_path, "--overwrite"),
+        "--lr must be finite": (shrunk, teacher, out, "--lr", "nan"),
+        "--tokens must be at least": (shrunk, teacher, out, "--tokens", 9),
+        "batch was 160": (shrunk, teacher, kept, "--batch", 64),
+        "input was": (healed, teacher, kept),
+    }
+    for error, given in cases.items():
+        with pytest.raises(ValueError, match=error):
+            heal(*given)
+    assert not out.exists()
+    assert contents(kept) == contents(healed)
