@@ -16,7 +16,7 @@ from .corpus import count_tokens
 from .engine import expert_of
 from .modeling_hyperexpert import ExpertChange
 from .progress import Progress
-from .residence import resident
+from .residence import resident, set_aside
 from .survey import count_values, widths_of
 from .walk import start_walk
 from .weights import read_block
@@ -158,6 +158,8 @@ def make_baselines(
                 own["expert from scratch"] = scratch.to(model.device)
                 for name, module in own.items():
                     made.setdefault(name, {})[index] = module
+                    set_aside(model, module)
+                del block  # It would keep this layer's weights beside the next's.
             advance(1)
 
     removed, excess = dict[int, nn.Module](), (1 - keep) * sum(sizes.values())

@@ -1,6 +1,8 @@
 """Reads a cache of a block's inputs and outputs, by the rules of the C++ library's Cache."""
 
+import re
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -16,33 +18,53 @@ def read_shards(cache: Path, *, uint16_is_bf16: bool = False) -> Iterator[tuple[
     files = [path for path in visible(cache) if not path.is_dir()]
     arrays = {path.name.lower(): path for path in files if path.name[1:] == ".npy"}
     paired = arrays.keys() >= {"x.npy", "y.npy"}
-    found = False
-    for path in (path for path in files if path.name.endswith(".safetensors")):
-        if shard := _read_shard(path):
-            if paired:
-                raise ValueError(f"{cache} holds both shards and x.npy and y.npy: keep one kind")
-            found = True
-            yield _as_rows(path, *shard)
+    shards = _shards_among([path for path in files if path.name.endswith(".safetensors")])
+    if shards and paired:
+        raise ValueError(f"{cache} holds both shards and x.npy and y.npy: keep one kind")
+    for path in shards:
+        yield _as_rows(path, *_read_shard(path))
     if paired:
         x, y = (_read_array(arrays[name], uint16_is_bf16) for name in ("x.npy", "y.npy"))
         yield _as_rows(cache, x, y)
-    elif not found:
+    elif not shards:
         raise ValueError(
             f"{cache} holds no cache: it needs .safetensors shards with tensors x and y, or x.npy "
             "and y.npy"
         )
 
 
-def _read_shard(path: Path) -> list[Tensor]:
-    """x and y, or nothing from a file that has neither."""
+def _shards_among(paths: list[Path]) -> list[Path]:
+    """Those with x or y. Another is refused if it was meant as one: its name is a shard's but for
+    the digits, or it holds a pair of tensors of one shape, and little else."""
+    shapes = {path: _shapes_in(path) for path in paths}
+    shards = [path for path in paths if shapes[path].keys() & {*"xXyY"}]
+    patterns = [re.sub("[0-9]", "", path.name) for path in shards[-1:]]
+    for path in sorted({*paths} - {*shards}):
+        own = shapes[path].values()
+        has_pair = len(own) <= 3 and any(a == b and len(a) > 1 for a, b in combinations(own, 2))
+        if has_pair or re.sub("[0-9]", "", path.name) in patterns:
+            raise ValueError(
+                f"{path} looks like a shard, but has neither tensor x nor y: it holds "
+                f"{', '.join(shapes[path]) or 'nothing'}. Rename them, or move the file away"
+            )
+    return shards
+
+
+def _shapes_in(path: Path) -> dict[str, list[int]]:
     try:
         with safe_open(path, "pt") as file:
-            names = sorted({*file.keys()} & {*"xXyY"}, key=str.lower)
-            if "".join(names).lower() not in ("", "xy"):
-                raise ValueError(f"{path} needs tensors x and y, but has {', '.join(file.keys())}")
-            return [file.get_tensor(name) for name in names]
+            names = file.keys()
+            return {name: file.get_slice(name).get_shape() for name in names}
     except SafetensorError as error:
         raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def _read_shard(path: Path) -> list[Tensor]:
+    with safe_open(path, "pt") as file:
+        names = sorted({*file.keys()} & {*"xXyY"}, key=str.lower)
+        if "".join(names).lower() != "xy":
+            raise ValueError(f"{path} needs tensors x and y, but has {', '.join(file.keys())}")
+        return [file.get_tensor(name) for name in names]
 
 
 def _read_array(path: Path, uint16_is_bf16: bool) -> Tensor:

@@ -96,6 +96,7 @@ def _add_evaluate_flags(parser: ArgumentParser) -> None:
     _add_shared_flags(parser, "files or folders of text or JSONL (the teacher writes new text)")
     add("--tokens", type=positive, default=DEFAULT_TOKENS, help="spread over it (%(default)s)")
     add("--context", type=positive, help="tokens in a window (512, or the model's limit)")
+    add("--max-memory", type=memory_size, metavar="SIZE", help="such as 2GiB (the machine's)")
     add("--baselines", action="store_true", help="add simpler ways to the same size")
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--report", type=named_path, metavar="FILE", help="with --baselines, DIR/report.html")
@@ -130,6 +131,7 @@ def _evaluate(flags: Namespace) -> None:
     if page:
         free_bytes(page.parent)
     sizes = {"tokens": flags.tokens, "context": flags.context, "baselines": flags.baselines}
+    sizes["max_memory"] = flags.max_memory
     evaluation = evaluate_folder(flags.folder, flags.teacher, **_shared(flags), **sizes)
     if flags.json:
         print(json.dumps(evaluation, indent=2))

@@ -1,11 +1,12 @@
 """`hyperexpert evaluate`: a model beside its teacher, and beside simpler ways to its size."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +23,12 @@ from .measures import compare_many
 from .options import Options
 from .output import read_record
 from .progress import Progress
-from .residence import resident
+from .residence import held, resident
+from .room import ON_DISK, room_to_evaluate
 from .rounding import Rounding, stored_bytes
 from .running import running
-from .shrinking import ACTIVATION_BYTES
 from .survey import count_values
-from .teacher import fingerprint, load_config, load_model, start_tokens
+from .teacher import fingerprint, load_config, load_model, skeleton, start_tokens, usable_device
 from .text import token_sequences
 from .walk import Ends, Walk, start_walk
 from .weights import read_block
@@ -54,10 +55,13 @@ def as_it_is(name: str, model: PreTrainedModel) -> Variant:
 
 
 def with_blocks(name: str, base: Variant, blocks: dict[int, nn.Module]) -> Variant:
+    @contextmanager
+    def replaced(index: int) -> Iterator[None]:
+        with held(blocks[index]), block_replaced(base.model, index, blocks[index]):
+            yield
+
     def layer(index: int) -> AbstractContextManager[object]:
-        return (
-            block_replaced(base.model, index, blocks[index]) if index in blocks else nullcontext()
-        )
+        return replaced(index) if index in blocks else nullcontext()
 
     saved = sum(
         count_values(read_block(base.model, i)) - count_values(b) for i, b in blocks.items()
@@ -179,26 +183,40 @@ def evaluate_folder(
     baselines: bool = False,
     device: str = "cpu",
     compute_dtype: torch.dtype | None = None,
+    max_memory: int | None = None,
 ) -> Record:
     for name in (folder, teacher_name):
         load_config(name)
     tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(teacher_name)
     documents = documents_in(text, tokenizer)
-    teacher, model = load_model(teacher_name, device), load_model(folder, device)
-    check_teacher(folder, model, teacher_name, teacher)
-    variants = [as_it_is("teacher", teacher), as_it_is("shrunk", model)]
-    store, progress = Store(ACTIVATION_BYTES), Progress()
-    writer = partial(Writer, teacher, tokenizer, progress=progress)
-    with running(teacher, compute_dtype), running(model, compute_dtype):
-        batches = text_batches(documents, writer(TEXT_SEED), tokens, context)
-        if baselines:
-            layers = [layer["layer"] for layer in read_record(folder).get("layers", ())]
-            variants += alternatives(variants[0], variants[1], layers, writer(BASELINE_SEED), store)
-        rows = measure(variants, batches, store, progress)
-    with running(teacher, compute_dtype, stock=True), running(model, compute_dtype, stock=True):
-        for row, rate in zip(
-            rows, generation_rates([teacher, model], batches[0][:1, :4]), strict=False
-        ):
+    on_cpu = usable_device(device).type == "cpu"
+    itemsize = (compute_dtype or torch.float32).itemsize if on_cpu else 0
+    written = max(0 if documents else tokens, BASELINE_TOKENS if baselines else 0)
+    shapes = skeleton(teacher_name), skeleton(folder)
+    room = room_to_evaluate(*shapes, itemsize, max_memory, context, written, baselines=baselines)
+    store, progress = Store(room.activations), Progress()
+    with TemporaryDirectory(prefix="weights-") as scratch:
+        teacher, model = (
+            load_model(name, device, offload=Path(scratch, part) if room.on_disk else None)
+            for name, part in ((teacher_name, "teacher"), (folder, "shrunk"))
+        )
+        check_teacher(folder, model, teacher_name, teacher)
+        if room.on_disk:
+            progress.say(ON_DISK)
+        variants = [as_it_is("teacher", teacher), as_it_is("shrunk", model)]
+        writer = partial(Writer, teacher, tokenizer, progress=progress)
+        with running(teacher, compute_dtype), running(model, compute_dtype):
+            batches = text_batches(documents, writer(TEXT_SEED), tokens, context)
+            if baselines:
+                layers = [layer["layer"] for layer in read_record(folder).get("layers", ())]
+                variants += alternatives(
+                    variants[0], variants[1], layers, writer(BASELINE_SEED), store
+                )
+            rows = measure(variants, batches, store, progress)
+    if not room.on_disk:  # Or the rates would be the disk's.
+        with running(teacher, compute_dtype, stock=True), running(model, compute_dtype, stock=True):
+            rates = generation_rates([teacher, model], batches[0][:1, :4])
+        for row, rate in zip(rows, rates, strict=False):
             row["tokens_per_second"] = rate
     source = ", ".join(path.name for path in text) or "the teacher's own text"
     about = {"tokens": count_tokens(batches), "text": source}

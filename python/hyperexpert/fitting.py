@@ -18,7 +18,7 @@ from .families import decoder_layers, family_of
 from .layers import block_replaced, layer_of
 from .measures import Agreement, compare_walks
 from .progress import Progress
-from .residence import resident
+from .residence import resident, set_aside
 from .running import cast_parameters
 from .walk import Walk, start_walk
 
@@ -87,6 +87,8 @@ def fit_in_order(
                     checks[1].step_all(index)
                     if onward and shrunk:
                         _follow(shrunk, index, teacher, has_drifted=bool(students))
+                if student:
+                    set_aside(model, student)
         return Fitted(students, compare_walks(*checks))
 
 

@@ -17,9 +17,11 @@ from .options import Options
 from .output import Output, read_record
 from .progress import Progress
 from .report import report_page
-from .room import activation_room, needs_of, skeleton
+from .residence import is_on_disk
+from .room import ON_DISK, room_to_shrink
 from .shrinking import Record, Workspace, check_size, chosen_layers, shrink_model
-from .teacher import fingerprint, load_config, load_model, usable_device
+from .streaming import save_by_layer, scratch_folder
+from .teacher import fingerprint, load_config, load_model, skeleton, usable_device
 from .text import read_documents
 
 
@@ -42,7 +44,10 @@ def public_name(name: str) -> str:
 def write_model(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, record: Record, folder: Path
 ) -> None:
-    model.save_pretrained(folder, max_shard_size="1GB")
+    if is_on_disk(model):
+        save_by_layer(model, folder)
+    else:
+        model.save_pretrained(folder, max_shard_size="1GB")
     tokenizer.save_pretrained(folder)
     save_text(folder / "README.md", model_card(record))
     save_text(folder / "report.html", report_page(record))
@@ -76,17 +81,19 @@ def shrink_to_folder(
     itemsize = (compute_dtype or torch.float32).itemsize if target.type == "cpu" else 0
     shapes = skeleton(name)
     check_size(shapes, options)
-    room = activation_room(needs_of(shapes, options, itemsize), max_memory, out)
+    room = room_to_shrink(shapes, options, itemsize, max_memory, out)
 
-    with output.locked():
-        model = load_model(name, target)
+    with output.locked(), scratch_folder(out / ".weights") as offload:
+        model = load_model(name, target, offload=offload if room.on_disk else None)
         settings["teacher"] = fingerprint(model)
         if output.check(settings):
             progress.say(f"{out} was finished earlier")
             return read_record(out)
         if output.begin(settings):
             progress.say(f"resuming the run in {out}")
-        space = Workspace(Store(room, output.work), progress, output.remember)
+        if room.on_disk:
+            progress.say(ON_DISK)
+        space = Workspace(Store(room.activations, output.work), progress, output.remember)
         record = {"model": public_name(name), "teacher_parameters": model.num_parameters()}
         record |= shrink_model(model, tokenizer, documents, options, space, compute_dtype)
         record |= {"parameters": model.num_parameters(), "on_hub": not Path(name).is_dir()}

@@ -110,9 +110,8 @@ def save_model(
     if not str(save_directory):
         raise ValueError("the folder's name is empty")
     for index, module in replacements(model).items():
-        for name, parameter in module.named_parameters():
-            if not (parameter.is_meta or parameter.isfinite().all()):
-                raise ValueError(f"layer {index} has a value in {name} that is not finite")
+        check_finite(index, module)
+        for parameter in module.parameters():
             if parameter.untyped_storage().nbytes() != parameter.nbytes:  # A view of fused weights.
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     folder.mkdir(parents=True, exist_ok=True)
@@ -127,6 +126,12 @@ def save_model(
         shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask.
     for path in (*folder.glob("model*.safetensors"), *folder.glob("*.json"), folder):
         sync(path)
+
+
+def check_finite(index: int, module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if not (parameter.is_meta or parameter.isfinite().all()):
+            raise ValueError(f"layer {index} has a value in {name} that is not finite")
 
 
 def write_code(folder: Path) -> None:

@@ -34,6 +34,7 @@ from .portable import make_portable
 from .progress import Progress
 from .residence import resident
 from .running import cast_parameters, running
+from .streaming import fill_portable
 from .students import DEFAULT_MIXES, Mix, Students, Trial
 from .survey import count_values, outline, pack, survey, unpack, widths_of
 from .teacher import teacher_of
@@ -145,6 +146,7 @@ def shrink_model(
         cast_parameters(student.requires_grad_(trains), stored_dtype)
     if options.portable:
         make_portable(model, result.students)
+        fill_portable(model, result.students)
     else:
         for index, student in result.students.items():
             replace_block(model, index, student)

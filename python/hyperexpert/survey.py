@@ -128,6 +128,7 @@ def survey(
                     found[index] = Survey(
                         torch.from_numpy(sensitivity), layer.costs(), count_values(block)
                     )
+                    del block, layer  # They would keep this layer's weights beside the next's.
             advance(4)
     return found
 

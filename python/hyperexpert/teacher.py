@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from .families import decoder_layers, family_of
 from .files import check_finished
 from .layers import replacements
 from .modeling_hyperexpert import ShrunkForCausalLM, check_complete, description_of
+from .residence import values_of
+from .streaming import layers_path, load_on_disk
 
 OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice")
 SIGNS_PER_MATRIX = 1 << 16
@@ -65,31 +68,47 @@ def usable_device(device: str | torch.device) -> torch.device:
     return target
 
 
+def skeleton(name: str | Path) -> PreTrainedModel:
+    """A stock or a shrunk model's shapes, with no weight fetched."""
+    config = _whole_config(name)
+    stock: Any = AutoModelForCausalLM
+    build = ShrunkForCausalLM._from_config if description_of(config) else stock.from_config
+    with torch.device("meta"):
+        model: PreTrainedModel = build(config, dtype=torch.float32)
+    return model
+
+
 def load_model(
-    name: str | Path, device: str | torch.device = "cpu", dtype: torch.dtype | str = "auto"
+    name: str | Path,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | str = "auto",
+    offload: Path | None = None,
 ) -> PreTrainedModel:
     """A stock or a shrunk model for inference, by default in its checkpoint's dtype.
 
-    No code from the model's folder is run.
+    No code from the model's folder is run. With `offload`, a folder for its files, the decoder
+    layers stay on disk and run on the CPU.
     """
     target = usable_device(device)
+    if offload and target.type != "cpu":
+        raise ValueError(f"a model whose layers stay on disk runs on the CPU, not on '{device}'")
     loader: Any = ShrunkForCausalLM if description_of(_whole_config(name)) else AutoModelForCausalLM
-    loaded = loader.from_pretrained(
-        name, dtype=dtype, output_loading_info=True, trust_remote_code=False
+    load = partial(
+        loader.from_pretrained, name, dtype=dtype, output_loading_info=True, trust_remote_code=False
     )
+    loaded = load_on_disk(load, skeleton(name), offload) if offload else load()
     model: PreTrainedModel = loaded[0]
     check_complete(name, loaded[1])
     _check_depth(name, model, loaded[1]["unexpected_keys"])
     model.config.output_router_logits = False  # Their loss is for training, and needs every router.
     module: torch.nn.Module = model
-    module.to(target).eval()
+    (module if offload else module.to(target)).eval()
     return model
 
 
 def _check_depth(name: str | Path, model: PreTrainedModel, unused: Iterable[str]) -> None:
     """transformers only warns of layers that it leaves out."""
-    layers = decoder_layers(model)
-    prefix = next(path for path, module in model.named_modules() if module is layers)
+    layers, prefix = decoder_layers(model), layers_path(model)
     # Checkpoints may lack the prefix of the base model. DeepSeek's extra layer predicts further.
     next_layer = f"{prefix.partition('.')[2]}.{len(layers)}."
     beyond = sorted(key for key in unused if next_layer in key)
@@ -112,7 +131,7 @@ def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -
 
 def fingerprint(model: PreTrainedModel) -> str:
     """Names the decoder layers' weights, whatever the model's path, name or dtype."""
-    return fingerprint_of(decoder_layers(model).parameters())
+    return fingerprint_of(map(values_of, decoder_layers(model).parameters()))
 
 
 def teacher_of(model: PreTrainedModel) -> str | None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
@@ -106,6 +107,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--layers", nargs="+", type=layer_list, metavar="N", help="as 0 1 2, 0,1,2 or 0-2 (all)")
     add("--tokens", type=positive, default=100_000, help="the most rows per layer (%(default)s)")
     add("--dtype", choices=STORAGE, default="fp32", help="how rows are stored (%(default)s)")
+    add("--stream", action="store_true", help="hold one layer at a time, on the CPU")
     flags = parser.parse_args(argv)
 
     config = teacher_config(flags)
@@ -120,5 +122,8 @@ def main(argv: list[str] | None = None) -> None:
     layer_bytes = sum(ids.numel() * row_bytes + 8 * len(ids) + HEADER_BYTES for ids in batches)
     check_room(flags.out, len(layers) * layer_bytes)
 
-    capture(load_model(flags.model, flags.device), with_progress(batches), layers, flags.out, dtype)
+    with TemporaryDirectory(prefix="weights-") as scratch:
+        offload = Path(scratch) if flags.stream else None
+        model = load_model(flags.model, flags.device, offload=offload)
+        capture(model, with_progress(batches), layers, flags.out, dtype)
     print(f"wrote layers {', '.join(map(str, layers))} to {flags.out}")

@@ -1,0 +1,129 @@
+"""A model whose layers stay on disk gives what it gives in memory, a layer at a time."""
+
+import json
+import weakref
+
+import pytest
+import torch
+from hyperexpert import room
+from hyperexpert.command import main
+from hyperexpert.families import decoder_layers
+from hyperexpert.options import Options
+from hyperexpert.residence import resident
+from hyperexpert.running import running
+from hyperexpert.scripts import capture
+from hyperexpert.teacher import fingerprint, load_model
+from safetensors.torch import load_file, save_file
+from tiny import LAYERS, read_cache, save_teacher, tiny_model
+from transformers import AutoModelForCausalLM, GraniteMoeConfig
+
+
+def teacher_in(folder, name):
+    return save_teacher(tiny_model(name).to(torch.bfloat16), folder / "teacher")
+
+
+def force_to_disk(monkeypatch):
+    """A tiny model needs about as much memory either way, so no limit would send it there."""
+    monkeypatch.setattr(room, "_room", lambda *_: room.Room(on_disk=True, activations=0))
+
+
+def tensors_in(folder):
+    return {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
+
+
+def layers_in_memory(model):
+    return [any(not p.is_meta for p in layer.parameters()) for layer in decoder_layers(model)]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("gpt2", "--keep 0.5"),
+        ("llama", "--keep 0.5 --layers 1"),
+        ("mixtral", "--keep 0.5"),  # transformers stacks its experts as it loads them.
+        ("deepseek-v3", "--keep 0.7 --portable"),
+    ],
+)
+def test_shrinking_gives_the_same_weights(name, flags, tmp_path, monkeypatch):
+    teacher, whole, streamed = teacher_in(tmp_path, name), tmp_path / "whole", tmp_path / "streamed"
+    command = ["shrink", teacher, "--tokens", "256", *flags.split(), "--out"]
+    main([*command, str(whole)])
+    force_to_disk(monkeypatch)
+    main([*command, str(streamed)])
+    assert len(list(streamed.glob("*.safetensors"))) == LAYERS + 1
+    assert not list(streamed.glob(".*"))
+    torch.testing.assert_close(tensors_in(streamed), tensors_in(whole), rtol=0, atol=0)
+    assert (streamed / "config.json").read_text() == (whole / "config.json").read_text()
+    ours, theirs = (load_model(folder).state_dict() for folder in (streamed, whole))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_evaluating_gives_the_same_figures(tmp_path, text, monkeypatch, capsys):
+    teacher, out = teacher_in(tmp_path, "granitemoe"), str(tmp_path / "out")
+    main(["shrink", teacher, "--tokens", "256", "--keep", "0.5", "--out", out])
+    monkeypatch.setattr("hyperexpert.evaluation.BASELINE_TOKENS", 256)
+
+    def rows():
+        capsys.readouterr()
+        flags = ["--text", str(text), "--tokens", "64", "--baselines", "--max-memory", "1GiB"]
+        main(["evaluate", out, "--teacher", teacher, "--json", *flags])
+        found = json.loads(capsys.readouterr().out)
+        return [(row["name"], row["kl"], row["bytes"]) for row in (found, *found["baselines"])]
+
+    whole = rows()
+    force_to_disk(monkeypatch)
+    assert rows() == whole
+
+
+def test_capturing_gives_the_same_cache(teacher_flags, tmp_path):
+    for name, flags in {"whole": [], "streamed": ["--stream"]}.items():
+        capture.main([*teacher_flags, "--layers", "1", "--out", str(tmp_path / name), *flags])
+    ours, theirs = (read_cache(tmp_path / name / "layer_1") for name in ("streamed", "whole"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gemma4-multimodal", "gpt-oss", "qwen3-moe"])
+def test_a_whole_model_runs_one_layer_at_a_time(name, tmp_path, ids):
+    teacher = teacher_in(tmp_path, name)
+    whole, model = load_model(teacher), load_model(teacher, offload=tmp_path / "weights")
+    assert fingerprint(model) == fingerprint(whole)
+    counts = []
+    for layer in decoder_layers(model):
+        layer.register_forward_hook(lambda *_: counts.append(sum(layers_in_memory(model))))
+    with running(whole), running(model):
+        assert torch.equal(model(ids).logits, whole(ids).logits)
+        ours, theirs = (m.generate(ids, max_new_tokens=3, do_sample=False) for m in (model, whole))
+        assert torch.equal(ours, theirs)
+        assert set(counts) == {1}
+        with resident(model, 1):
+            assert layers_in_memory(model) == [False, True, False]
+            assert {p.dtype for p in decoder_layers(model)[1].parameters()} == {torch.float32}
+            memory = [
+                weakref.ref(p.untyped_storage()) for p in decoder_layers(model)[1].parameters()
+            ]
+        assert not any(layers_in_memory(model))
+        assert all(storage() is None for storage in memory)
+
+
+@pytest.mark.parametrize(("rows", "message"), [(None, "lacks 1 of"), (1, r"has shape \[1, 16\]")])
+def test_a_damaged_checkpoint_is_refused(rows, message, tmp_path):
+    teacher, name = teacher_in(tmp_path, "llama"), "model.layers.1.mlp.up_proj.weight"
+    tensors = {n: t.clone() for n, t in tensors_in(tmp_path / "teacher").items()}
+    weight = tensors.pop(name)
+    save_file(tensors | ({name: weight[:rows]} if rows else {}), f"{teacher}/model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        fingerprint(load_model(teacher, offload=tmp_path / "weights"))
+
+
+def test_layers_stay_on_disk_only_if_they_have_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(room._engine, "total_memory", lambda: 16 << 30)
+    monkeypatch.setattr(room, "check_room", lambda *_: None)
+    sizes = {"hidden_size": 1024, "intermediate_size": 512, "vocab_size": 49155}
+    counts = {"num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8}
+    config = GraniteMoeConfig(**sizes, **counts, num_local_experts=32, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    assert not room.room_to_shrink(model, Options(0.33), 4, None, tmp_path).on_disk
+    assert room.room_to_shrink(model, Options(0.33), 4, 2 << 30, tmp_path).on_disk
+    with pytest.raises(ValueError, match="with one layer held at a time"):
+        room.room_to_shrink(model, Options(0.33), 4, 1 << 30, tmp_path)
