@@ -18,7 +18,7 @@ from .families import load_families
 from .files import free_bytes, save_text
 from .heal_job import heal_to_folder
 from .job import shrink_to_folder
-from .options import HealOptions, Options
+from .options import LEAST_TOKENS, HealOptions, Options
 from .output import read_record
 from .report import EVALUATION_HEADER, evaluation_rows, report_page
 from .scripts import program
@@ -64,6 +64,7 @@ def _add_shrink_flags(parser: ArgumentParser) -> None:
     add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
     add("--tokens", type=positive, help="to fit on (256 a channel, up to 131,072)")
     add("--passes", type=float, help="of training over them; 0 only refits (2)")
+    add("--heal", type=positive, metavar="TOKENS", help="then heal it on so many (none)")
     add("--generator", type=float, metavar="SHARE", help="of each layer (what it earns)")
     add("--seed", type=decimal, help="for the text and the training (0)")
     add("--max-memory", type=memory_size, metavar="SIZE", help="such as 2GiB (the machine's)")
@@ -113,6 +114,10 @@ def _shrink(flags: Namespace) -> None:
     given = {field.name: getattr(flags, field.name) for field in fields(Options)}
     options = Options(**{name: value for name, value in given.items() if value is not None})
     limits = {"max_memory": flags.max_memory, "overwrite": flags.overwrite}
+    if flags.heal:
+        if flags.heal < LEAST_TOKENS:
+            raise ValueError(f"--heal must be at least {LEAST_TOKENS}, but is {flags.heal}")
+        limits["heal"] = HealOptions(flags.heal, options.own_share, seed=options.seed)
     record = shrink_to_folder(flags.model, flags.out, options, **_shared(flags), **limits)
     print(*summary(record), f"Report: {flags.out / 'report.html'}", sep="\n")
 

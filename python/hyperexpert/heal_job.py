@@ -11,13 +11,13 @@ import torch
 from transformers import AutoTokenizer
 
 from . import ranks
-from .card import Record
+from .card import Record, total
 from .evaluation import check_teacher
 from .job import documents_in, text_hash, write_model
 from .options import HealOptions
 from .output import RECORD, Output, read_record
 from .progress import Progress
-from .stages import heal_model
+from .stages import check_memory, heal_model
 from .teacher import fingerprint, load_config, load_model, usable_device
 
 
@@ -50,14 +50,18 @@ def heal_to_folder(
     settings = asdict(options) | {"compute_dtype": compute_dtype and str(compute_dtype)}
     settings |= {"text": text_hash(documents), "input": text_hash([json.dumps(record)])}
     output = Output(out, overwrite=overwrite)
+    kind = usable_device(device)
+    itemsize = (compute_dtype or torch.float32).itemsize if kind.type == "cpu" else 0
 
-    with ranks.joined(usable_device(device)) as target:
+    with ranks.joined(kind) as target:
         is_first = ranks.rank() == 0
         progress = Progress(quiet=not is_first)
         ranks.from_first(partial(output.check, settings))
         with output.locked() if is_first else nullcontext():
             teacher, model = load_model(teacher_name, target), load_model(folder, target)
             check_teacher(folder, model, teacher_name, teacher)
+            keep = total(record, "student", "parameters") / total(record, "teacher", "parameters")
+            check_memory(teacher, [x["layer"] for x in record["layers"]], keep, itemsize, None)
             settings["weights"] = fingerprint(model)
             if ranks.from_first(partial(output.check, settings)):
                 progress.say(f"{out} was finished earlier")

@@ -16,6 +16,7 @@ from .families import decoder_layers
 from .layers import replacements
 from .options import HealOptions
 from .progress import Progress
+from .residence import is_on_disk
 from .running import compute_dtype_for, running
 from .weights import read_block
 
@@ -177,6 +178,8 @@ def healing(
     compute_dtype: torch.dtype | None,
 ) -> Iterator[Healer]:
     """However this ends, the student has its best values, and all else as it was."""
+    if is_on_disk(student) or is_on_disk(teacher):
+        raise ValueError("healing needs both models in memory, but one's layers are on disk")
     chosen = replacements(student) if layers is None else layers
     rates = {p: lr * unit for index in chosen for p, unit in _trained(student, index)}
     if not rates:

@@ -13,13 +13,14 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from .activations import Store
 from .card import model_card
 from .files import save_text
-from .options import Options
+from .options import HealOptions, Options
 from .output import Output, read_record
 from .progress import Progress
 from .report import report_page
 from .residence import is_on_disk
 from .room import ON_DISK, room_to_shrink
 from .shrinking import Record, Workspace, check_size, chosen_layers, shrink_model
+from .stages import check_memory, heal_model
 from .streaming import save_by_layer, scratch_folder
 from .teacher import fingerprint, load_config, load_model, skeleton, usable_device
 from .text import read_documents
@@ -63,6 +64,7 @@ def shrink_to_folder(
     compute_dtype: torch.dtype | None = None,
     max_memory: int | None = None,
     overwrite: bool = False,
+    heal: HealOptions | None = None,
 ) -> Record:
     """All that can be refused without the teacher's weights is refused before they are fetched."""
     config, target = load_config(name), usable_device(device)
@@ -73,6 +75,7 @@ def shrink_to_folder(
     options = replace(options, layers=chosen_layers(config, options))
     output, progress = Output(out, overwrite=overwrite), Progress()
     settings = asdict(options) | {"compute_dtype": compute_dtype and str(compute_dtype)}
+    settings["heal"] = heal and heal.tokens
     output.check(settings)
     tokenizer = AutoTokenizer.from_pretrained(name)
     documents = documents_in(text, tokenizer)
@@ -82,6 +85,10 @@ def shrink_to_folder(
     shapes = skeleton(name)
     check_size(shapes, options)
     room = room_to_shrink(shapes, options, itemsize, max_memory, out)
+    if heal and room.on_disk:
+        raise ValueError(f"{ON_DISK}, but `heal` needs it whole: shrink it without")
+    if heal:
+        check_memory(shapes, options.layers or (), options.keep or 1, itemsize, max_memory)
 
     with output.locked(), scratch_folder(out / ".weights") as offload:
         model = load_model(name, target, offload=offload if room.on_disk else None)
@@ -94,8 +101,11 @@ def shrink_to_folder(
         if room.on_disk:
             progress.say(ON_DISK)
         space = Workspace(Store(room.activations, output.work), progress, output.remember)
-        record = {"model": public_name(name), "teacher_parameters": model.num_parameters()}
+        record: Record = {"model": public_name(name), "teacher_parameters": model.num_parameters()}
         record |= shrink_model(model, tokenizer, documents, options, space, compute_dtype)
         record |= {"parameters": model.num_parameters(), "on_hub": not Path(name).is_dir()}
+        if heal and record["parameters"] < record["teacher_parameters"]:
+            given = model, load_model(name, target), tokenizer, documents, record
+            record = heal_model(*given, heal, output, progress, compute_dtype)
         output.finish(partial(write_model, model, tokenizer, record), record)
     return record

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-MOST_DEFAULT_TOKENS = 131_072
+LEAST_TOKENS, MOST_DEFAULT_TOKENS = 256, 131_072
 TOKENS_PER_CHANNEL = 256
 
 
@@ -26,7 +26,10 @@ class Options:
         limits = {
             "keep": (self.keep is None or 0 < self.keep < 1, "between 0 and 1, such as 0.75"),
             "max_kl": (self.max_kl is None or 0 < self.max_kl < math.inf, "finite and above 0"),
-            "tokens": (self.tokens is None or self.tokens >= 256, "at least 256"),
+            "tokens": (
+                self.tokens is None or self.tokens >= LEAST_TOKENS,
+                f"at least {LEAST_TOKENS}",
+            ),
             "own_share": (0 <= self.own_share < 1, "from 0 to less than 1"),
             "passes": (0 <= self.passes <= 1000, "from 0 to 1000"),
             "generator": (self.generator is None or 0 <= self.generator <= 0.5, "from 0 to 0.5"),

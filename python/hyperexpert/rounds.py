@@ -72,7 +72,8 @@ class Rounds:
 
     def batches(self, windows: Sequence[Tensor], stage: int) -> list[Tensor]:
         """In an order of this stage's own."""
-        pick, batches = random.Random(f"{self.key} stage {stage}"), []
+        pick = random.Random(f"{self.key} stage {stage}")
+        batches: list[Tensor] = []
         for group in windows:
             order = pick.sample(range(len(group)), len(group))
             steps = ceil(len(group) / max(self.options.batch // group.shape[1], 1))

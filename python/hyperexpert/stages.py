@@ -9,10 +9,10 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from . import ranks
+from . import _engine, ranks
 from .card import Record
 from .corpus import count_tokens
-from .files import check_room, save_tensors
+from .files import check_room, save_tensors, size_text
 from .healing import healing
 from .layers import replacements
 from .options import HealOptions
@@ -20,6 +20,25 @@ from .output import Output
 from .progress import Progress
 from .rounds import Rounds
 from .running import running
+from .survey import count_values
+from .weights import read_block
+
+TRAINING_BYTES = 14  # For each trained value: its gradient, two moments, and the best so far.
+
+
+def check_memory(
+    teacher: PreTrainedModel, layers: Sequence[int], keep: float, itemsize: int, limit: int | None
+) -> None:
+    """The teacher may be on the meta device. `itemsize` is 0 unless the models run on the CPU."""
+    in_blocks = sum(count_values(read_block(teacher, index)) for index in layers)
+    both = 2 * teacher.num_parameters() - (1 - keep) * in_blocks
+    needed = itemsize * both + TRAINING_BYTES * keep * in_blocks
+    limit = min(limit or _engine.total_memory(), _engine.total_memory())
+    if itemsize and needed > limit:
+        raise ValueError(
+            f"healing holds both models, and needs over {size_text(needed)} of memory, but there "
+            f"is {size_text(limit)}"
+        )
 
 
 def heal_model(

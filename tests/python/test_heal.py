@@ -17,13 +17,14 @@ from hyperexpert.command import main
 from hyperexpert.families import decoder_layers
 from hyperexpert.folder import load_folder
 from hyperexpert.layers import replace_block
+from hyperexpert.options import HealOptions
 from hyperexpert.portable import make_portable
 from hyperexpert.weights import read_block
 from safetensors.torch import load_file
 from test_command import Killed, contents, page_text, shrink, teacher_in, weights
-from tiny import LAYERS, ROOT, halved, tiny_model
+from tiny import LAYERS, ROOT, VOCABULARY, encode, halved, save_teacher, tiny_model
 
-ROUND_TOKENS = 1024
+ROUND_TOKENS = 512
 # Rounds as short as in these tests, in a process of its own.
 PROGRAM = f"""
 from hyperexpert import command, rounds
@@ -108,7 +109,7 @@ def test_a_portable_models_fused_and_stacked_weights_are_trained(name):
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
-    return teacher_in(tmp_path_factory.mktemp("teacher"))
+    return save_teacher(tiny_model("llama"), tmp_path_factory.mktemp("teacher"))
 
 
 @pytest.fixture(scope="module")
@@ -209,12 +210,41 @@ def test_two_processes_give_the_result_of_one(shrunk, healed, teacher, tmp_path)
     torch.testing.assert_close(tensors(tmp_path / "out"), tensors(healed), rtol=1e-4, atol=1e-5)
 
 
-def test_a_portable_folder_heals_on_the_users_text(teacher, text, tmp_path):
-    shrink(teacher, tmp_path / "stock", "--portable")
-    heal(tmp_path / "stock", teacher, tmp_path / "out", "--text", text)
+def test_a_portable_folder_heals_on_the_users_text_in_one_command_or_two(teacher, text, tmp_path):
+    flags = ["--portable", "--text", text, "--passes", 0]
+    shrink(teacher, tmp_path / "stock", *flags)
+    defaults = ["--passes", 1, "--batch", HealOptions.batch, "--lr", HealOptions.lr]
+    heal(tmp_path / "stock", teacher, tmp_path / "out", "--text", text, "--tokens", 512, *defaults)
+    shrink(teacher, tmp_path / "both", *flags, "--heal", 512)
+    assert weights(tmp_path / "both") == weights(tmp_path / "out")
     before, after = tensors(tmp_path / "stock"), tensors(tmp_path / "out")
     assert changed(before, after) == {key for key in before if ".mlp." in key}
     assert "hyperexpert" not in (tmp_path / "out/config.json").read_text()
+
+
+def test_lm_eval_scores_a_folder_with_a_generator(healed, tmp_path):
+    pytest.importorskip("lm_eval")
+    words = ["one two", "three", "four five six"]
+    (tmp_path / "words.jsonl").write_text("\n".join(json.dumps({"text": w}) for w in words))
+    task = {"task": "words", "dataset_path": "json", "test_split": "train"}
+    task |= {"dataset_kwargs": {"data_files": "words.jsonl"}, "output_type": "loglikelihood"}
+    task |= {"doc_to_text": "say", "doc_to_target": " {{text}}", "target_delimiter": ""}
+    (tmp_path / "words.yaml").write_text(json.dumps(task))
+    model = f"pretrained={healed},trust_remote_code=True"
+    flags = "--model hf --device cpu --include_path . --tasks words --output_path scores"
+    offline = {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "lm_eval", *flags.split(), "--model_args", model]
+    subprocess.run(command, env=os.environ | offline, cwd=tmp_path, check=True)
+
+    (scores,) = (tmp_path / "scores").rglob("results*.json")
+    found = json.loads(scores.read_text())["results"]["words"]["perplexity,none"]
+    student, losses = load_folder(healed), []
+    assert any(".g_u." in name for name in student.state_dict())
+    for word in words:
+        ids = torch.cat([torch.tensor([VOCABULARY.index("<bos>")]), encode(f"say {word}")])
+        logits = student(ids[None]).logits[0, 3:-1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[4:], reduction="sum").item())
+    assert math.log(found) == pytest.approx(sum(losses) / len(losses), 1e-4)
 
 
 @pytest.mark.parametrize("hands", [1, 2, 7])
@@ -227,7 +257,7 @@ def test_rounds_share_out_the_users_text(hands, monkeypatch):
     assert {len(share) for share in shares} == {len(letters) // hands}
 
 
-def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path):
+def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path, monkeypatch):
     out, kept = tmp_path / "out", shutil.copytree(healed, tmp_path / "kept")
     cases = {
         "not written by hyperexpert shrink": (teacher, teacher, out),
@@ -244,5 +274,10 @@ def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path):
     for error, given in cases.items():
         with pytest.raises(ValueError, match=error):
             heal(*given)
+    with pytest.raises(ValueError, match="--heal must be at least 256"):
+        shrink(teacher, out, "--heal", 9)
+    monkeypatch.setattr(stages._engine, "total_memory", lambda: 1000)
+    with pytest.raises(ValueError, match="healing holds both models"):
+        heal(shrunk, teacher, out)
     assert not out.exists()
     assert contents(kept) == contents(healed)
