@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples" / "pytorch"))
-from hyper_expert import GemmaHyperExpert
+from hyper_expert import GemmaHyperExpert, gelu_tanh
 from micro_deepseek import Config, MicroDeepSeek
 from program import positive, run
 
@@ -26,6 +27,16 @@ NEW_TOKENS = 120
 WARM_UP_ITERATIONS = 3
 
 Iteration = Callable[[], object]
+
+
+class PerTokenExpert(GemmaHyperExpert):
+    """The expert as its formula reads, which forms U and V for each token."""
+
+    def change(self, x: Tensor) -> Tensor:
+        z = gelu_tanh(self.enc(x))
+        down = functional.linear(z, self.g_u.weight).view(-1, self.r, self.d)
+        up = functional.linear(z, self.g_v.weight).view(-1, self.d, self.r)
+        return self.base(x) + (up @ gelu_tanh(down @ x.reshape(-1, self.d, 1))).view(x.shape)
 
 
 def weight_dtype(flags: Namespace) -> torch.dtype:
@@ -39,7 +50,7 @@ def autocast(flags: Namespace) -> torch.autocast:
 def make_expert(flags: Namespace) -> GemmaHyperExpert:
     # Allocated in its own dtype, so that the peak memory holds no fp32 copy.
     with torch.device("meta"):
-        expert = GemmaHyperExpert(flags.d, flags.c, flags.r, flags.b).to(weight_dtype(flags))
+        expert = PerTokenExpert(flags.d, flags.c, flags.r, flags.b).to(weight_dtype(flags))
     for parameter in expert.to_empty(device=flags.device).parameters():
         nn.init.uniform_(parameter, -0.01, 0.01)
     return expert

@@ -86,7 +86,7 @@ class Output:
     def begin(self, settings: dict[str, Any]) -> bool:
         """True if it resumes. Work of the same settings is kept, also with `overwrite`."""
         self.settings: dict[str, Any] = json.loads(json.dumps(settings))
-        resumes = read_json(self.work / SETTINGS) == self.settings
+        resumes: bool = read_json(self.work / SETTINGS) == self.settings
         self.work.mkdir(exist_ok=True)
         for path in self.work.iterdir():
             if path.is_dir() and path.name != "kept":

@@ -80,7 +80,7 @@ BOOST_AUTO_TEST_CASE(options_that_no_shape_shows_must_match) {
               {"n_head was '3', but is now '2'"});
 }
 
-BOOST_AUTO_TEST_CASE(frozen_parameters_are_saved_without_moments_and_load_either_way) {
+BOOST_AUTO_TEST_CASE(frozen_parameters_are_saved_as_fresh_ones_and_load_either_way) {
   const auto run = [](std::uint64_t seed, bool frozen) {
     auto made = std::make_unique<Run<hx::bfloat16>>(seed);
     hx::set_frozen(made->sometimes, frozen);
@@ -91,24 +91,27 @@ BOOST_AUTO_TEST_CASE(frozen_parameters_are_saved_without_moments_and_load_either
   hx::save_checkpoint(folder / "without", *straight, straight->optimizer, {});
   hx::set_frozen(straight->sometimes, false);
   hx::save_checkpoint(folder / "with", *straight, straight->optimizer, {});
-  const std::string moment = "training/optimizer/sometimes.weight.m";
-  BOOST_TEST(!hx::Safetensors(folder / "without").contains(moment));
-  BOOST_TEST(hx::Safetensors(folder / "with").contains(moment));
+  const std::string name = "training/optimizer/sometimes.weight";
+  const hx::Safetensors saved(folder / "without");
+  BOOST_TEST(saved.names() == hx::Safetensors(folder / "with").names());
+  BOOST_TEST(hx::as_eigen(saved.read<B, float>(name + ".m")).isZero(0));
+  BOOST_TEST(support::values(saved.read<B, float>(name + ".master")) ==
+             support::values(straight->sometimes.weight));
   straight->train(3, 6);
   hx::set_frozen(straight->sometimes, true);
   hx::save_checkpoint(folder / "trained, then frozen", *straight, straight->optimizer, {});
   hx::set_frozen(straight->sometimes, false);
   straight->train(6, 9);
 
-  for (const auto& [name, step] :
+  for (const auto& [file, step] :
        {std::pair{"without", 3}, {"with", 3}, {"trained, then frozen", 6}}) {
     for (const bool frozen : {true, false}) {
       const auto resumed = run(2, frozen);
       resumed->train(0, 2);
-      hx::load_checkpoint(folder / name, *resumed, resumed->optimizer);
+      hx::load_checkpoint(folder / file, *resumed, resumed->optimizer);
       hx::set_frozen(resumed->sometimes, false);
       resumed->train(step, 9);
-      BOOST_TEST((weights(*resumed) == weights(*straight)), name);
+      BOOST_TEST((weights(*resumed) == weights(*straight)), file);
     }
   }
 }

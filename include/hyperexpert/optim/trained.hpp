@@ -2,6 +2,7 @@
 
 // What an optimizer keeps for one parameter.
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -110,21 +111,29 @@ class TrainedParameter {
     for (auto& moment : moments_) B::zero(moment.mutable_data(), moment.bytes());
   }
 
-  /// A parameter that has taken no step has nothing to restore, and if frozen nothing to save.
+  /// Before its first step a parameter has nothing to restore, and what is saved takes no memory.
   HX_COLD void expose(detail::OptimizerState& state) {
     state.add(name + ".steps", &steps);
-    const std::optional<Index> incoming = state.incoming(name + ".steps");
-    if (!incoming && steps == 0 && parameter.frozen()) return;
-    const bool skipped = incoming == 0;
-    if (!skipped) {
+    const bool fresh = state.incoming(name + ".steps").value_or(steps) == 0;
+    if (!fresh) {
       allocate();
-      zero_unused_moments();
       renew_master();
     }
-    const detail::AnyTensor unread(dtype_of<Moment>, parameter.shape(), {});
-    if (has_master) state.add(name + ".master", skipped ? unread : master_);
-    for (std::size_t i = 0; i < moment_names_.size(); ++i)
-      state.add(name + '.' + moment_names_[i], skipped ? unread : moments_[i]);
+    const auto zeros = [](void* to, Index /*first*/, Index count) {
+      std::fill_n(static_cast<Moment*>(to), count, Moment{});
+    };
+    const auto widened = [value = parameter.value()](void* to, Index first, Index count) {
+      const std::vector<T> values = detail::download<B>(value.data() + first, count);
+      std::copy(values.begin(), values.end(), static_cast<Moment*>(to));
+    };
+    using detail::AnyTensor;
+    if (has_master)
+      state.add(name + ".master",
+                fresh ? AnyTensor(dtype_of<Moment>, parameter.shape(), widened) : master_);
+    for (std::size_t i = 0; i < moment_names_.size(); ++i) {
+      state.add(name + '.' + moment_names_[i],
+                fresh ? AnyTensor(dtype_of<Moment>, parameter.shape(), zeros) : moments_[i]);
+    }
   }
 
  private:
