@@ -34,7 +34,8 @@ from .walk import Ends, Walk, start_walk
 from .weights import read_block
 
 DEFAULT_TOKENS, BASELINE_TOKENS, GENERATED_TOKENS = 16_384, 32_768, 32
-TEXT_SEED, BASELINE_SEED = 1 << 62, (1 << 62) + (1 << 32)  # Past those that shrink accepts.
+# Past those that shrink accepts, and far from small ones in the 32 bits that PyTorch keeps.
+TEXT_SEED, BASELINE_SEED = (1 << 62) + (1 << 30), (1 << 62) + (1 << 31)
 
 
 @dataclass(frozen=True)

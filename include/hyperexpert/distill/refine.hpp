@@ -18,7 +18,7 @@ struct RefineOptions {
   Index batch = 512;  // tokens that a dense MLP sees in a step; an MoE block takes more
   /// The peak rate, relative to each tensor's RMS, for a student that is no better than no block.
   /// It falls with the root of the student's error, so that a good start is not shaken apart.
-  double lr = 0.06;
+  double lr = 0.045;
   std::uint64_t seed = 0;
 };
 
