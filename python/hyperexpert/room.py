@@ -20,6 +20,7 @@ from .weights import read_block
 
 RUNTIME_BYTES = 500 << 20  # Python and PyTorch.
 BATCH_BYTES = 200 << 20  # The engine's buffers, and what a batch makes inside a layer.
+UNEVENNESS = 1.75  # About the largest share that a layer keeps, over the mean share.
 ON_DISK = "the model does not fit in memory, so its layers stay on disk"
 
 
@@ -52,7 +53,7 @@ def room_to_shrink(
     students = int(4 * keep * sum(map(count_values, blocks)))
     grams = max(8 * sum(w * w for w in widths_of(block)) for block in blocks)
     # Weights, gradients, two moments, the start, and the best of the mixes so far.
-    fitting = grams + int(24 * keep * max(map(count_values, blocks)))
+    fitting = grams + int(24 * min(UNEVENNESS * keep, 1) * max(map(count_values, blocks)))
     surveys = 4 * width * width * len(blocks)
     stages = BATCH_BYTES + surveys + max(fitting, _logits_bytes(model, None))
 

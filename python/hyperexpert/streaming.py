@@ -1,6 +1,7 @@
 """Loads a model with its decoder layers left on disk, and saves one a layer at a time."""
 
 import json
+import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 def layers_path(model: PreTrainedModel) -> str:
     layers = decoder_layers(model)
-    return next(path for path, module in model.named_modules() if module is layers)
+    return str(next(path for path, module in model.named_modules() if module is layers))
 
 
 def load_on_disk(load: Callable[..., Loaded], shapes: PreTrainedModel, folder: Path) -> Loaded:
@@ -57,11 +58,14 @@ def load_on_disk(load: Callable[..., Loaded], shapes: PreTrainedModel, folder: P
     that transformers converts, which it writes to the folder."""
     # transformers maps the checkpoint until all is loaded, so all that it converts stays resident.
     old = set_attributes(modeling_utils, {"safe_open": _open_unmapped})
+    log = logging.getLogger("accelerate.big_modeling")  # It warns that weights are on disk.
+    log.addFilter(_is_error)
     try:
         model, report = load(device_map=_device_map(shapes), offload_folder=folder)
     finally:
+        log.removeFilter(_is_error)
         set_attributes(modeling_utils, old)
-    check_complete(model.name_or_path, report)
+    check_complete(str(model.name_or_path), report)
     layers, placeholders = decoder_layers(model), {}
     for path, module in layers.named_modules():
         for own, like in module.named_parameters(recurse=False):
@@ -73,6 +77,10 @@ def load_on_disk(load: Callable[..., Loaded], shapes: PreTrainedModel, folder: P
         set_parameter(layers, name, parameter)
     run_from_disk(model, folder)
     return model, report
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def _open_unmapped(*arguments: Any, **options: Any) -> safe_open:
@@ -126,7 +134,7 @@ def save_by_layer(model: PreTrainedModel, folder: Path) -> None:
     for index, shard in enumerate(others):
         with resident(model, index):
             _save_layer(model, index, f"{prefix}{index}.", shard)
-    places, size = {}, 0
+    places, size = dict[str, str](), 0
     for shard in (first, *others):
         with safe_open(shard, "pt") as file:
             names = file.keys()
