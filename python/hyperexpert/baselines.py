@@ -130,6 +130,8 @@ def make_baselines(
     keep: float,
     store: Store,
     progress: Progress,
+    *,
+    from_scratch: bool = True,
 ) -> dict[str, dict[int, nn.Module]]:
     """For each baseline, what takes the place of each block."""
     made: dict[str, dict[int, nn.Module]] = {}
@@ -154,8 +156,9 @@ def make_baselines(
                 own: dict[str, nn.Module] = {"activation-aware pruning": pruned(block, usage, size)}
                 if block.experts:
                     own |= _dropping(block, usage, size)
-                scratch = _from_scratch(pairs.cache(), size, rows)
-                own["expert from scratch"] = scratch.to(model.device)
+                if from_scratch:
+                    scratch = _from_scratch(pairs.cache(), size, rows)
+                    own["expert from scratch"] = scratch.to(model.device)
                 for name, module in own.items():
                     made.setdefault(name, {})[index] = module
                     set_aside(model, module)

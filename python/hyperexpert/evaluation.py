@@ -18,7 +18,7 @@ from .card import Record
 from .corpus import Writer, batches_of, count_tokens, gather
 from .families import decoder_layers
 from .job import documents_in
-from .layers import block_replaced, replacement
+from .layers import block_replaced, replacements
 from .measures import compare_many
 from .options import Options
 from .output import read_record
@@ -156,15 +156,7 @@ def alternatives(
 ) -> list[Variant]:
     """At the shrunk model's size, in the same layers."""
     model = teacher.model
-    layers = (
-        layers
-        or [
-            index
-            for index in range(len(decoder_layers(model)))
-            if replacement(shrunk.model, index) is not None
-        ]
-        or range(len(decoder_layers(model)))
-    )
+    layers = layers or list(replacements(shrunk.model)) or range(len(decoder_layers(model)))
     in_blocks = sum(count_values(read_block(model, index)) for index in layers)
     keep = 1 - (teacher.parameters - shrunk.parameters) / in_blocks
     width = model.config.get_text_config().hidden_size

@@ -1,0 +1,103 @@
+"""Prints the KL of several shrunk folders, each beside activation-aware pruning, on several texts.
+
+It gives what `hyperexpert evaluate --baselines` does for one folder and one text, at less cost. If
+the teacher has a chat template, one more text is its own greedy answers to a few questions.
+"""
+
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from ablation import Method, corpus_for, kept_in
+from hyperexpert.activations import Store
+from hyperexpert.baselines import make_baselines
+from hyperexpert.card import total
+from hyperexpert.corpus import Writer, count_tokens
+from hyperexpert.evaluation import as_it_is, measure, text_batches, with_blocks
+from hyperexpert.layers import replacements
+from hyperexpert.output import read_record
+from hyperexpert.progress import Progress
+from hyperexpert.running import cast_parameters, running
+from hyperexpert.sampling import continuations
+from hyperexpert.scripts.program import positive, run
+from hyperexpert.shrinking import ACTIVATION_BYTES
+from hyperexpert.teacher import load_model
+from hyperexpert.text import read_documents, tokenize
+from torch import Tensor
+from transformers import AutoTokenizer
+
+CALIBRATION_TOKENS, CHAT_TOKENS = 16_384, 160
+PRUNING = "activation-aware pruning"
+QUESTIONS = (
+    "Why is the sky blue?",
+    "How do I boil an egg?",
+    "Suggest a name for a bakery, and say why.",
+    "My laptop will not start. Any ideas?",
+    "Summarize the plot of Hamlet.",
+    "How do I reverse a list in JavaScript?",
+    "Is it better to rent or to buy a house?",
+    "Plan a weekend in Lisbon for me.",
+    "Translate 'good morning, my friend' into Spanish.",
+    "Which is larger, three quarters or two thirds?",
+    "Tell me about the Roman Empire.",
+    "Make this more polite: send me the report now.",
+)
+
+
+def chats(writer: Writer) -> list[Tensor]:
+    """Each with its prompt, and up to the end of the answer."""
+    tokenizer, draws = writer.tokenizer, torch.Generator()
+    turns = ([{"role": "user", "content": question}] for question in QUESTIONS)
+    template = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
+    prompts = [tokenize(tokenizer, str(template(turn)), None) for turn in turns]
+    cold = torch.full((len(prompts),), 1e-4)
+    rows = continuations(writer.model, prompts, CHAT_TOKENS, cold, [], draws).tolist()
+    ends = [
+        [*row, tokenizer.eos_token_id].index(tokenizer.eos_token_id, len(prompt))
+        for row, prompt in zip(rows, prompts, strict=True)
+    ]
+    return [torch.tensor([row[: end + 1]]) for row, end in zip(rows, ends, strict=True)]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path)
+    add("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--text", nargs=2, action="append", required=True, metavar=("PATH", "TOKENS"))
+    add("--work", type=Path, default=Path("runs/ablation"), help="keeps the teacher's text")
+    flags = parser.parse_args(argv)
+
+    flags.work.mkdir(parents=True, exist_ok=True)
+    model, tokenizer = load_model(flags.teacher), AutoTokenizer.from_pretrained(flags.teacher)
+    store, progress = Store(ACTIVATION_BYTES), Progress(quiet=True)
+    variants = [teacher := as_it_is("teacher", model)]
+    with running(model):
+        writer = Writer(model, tokenizer, 0, progress, partial(kept_in, flags.work))
+        sample = corpus_for(Method(), writer, CALIBRATION_TOKENS).training
+        for folder in flags.folders:
+            record, blocks = read_record(folder), replacements(load_model(folder))
+            for block in blocks.values():
+                cast_parameters(block, model.dtype)
+            keep = total(record, "student", "parameters") / total(record, "teacher", "parameters")
+            layers = record["options"]["layers"]
+            made = make_baselines(model, sample, layers, keep, store, progress, from_scratch=False)
+            variants.append(with_blocks(str(folder), teacher, blocks))
+            variants.append(with_blocks("  pruning", teacher, made[PRUNING]))
+        texts = {
+            path: text_batches(read_documents([path], tokenizer), writer, positive(tokens), None)
+            for path, tokens in flags.text
+        }
+        if tokenizer.chat_template:
+            texts["chat"] = chats(writer)
+        for name, batches in texts.items():
+            print(f"{name}, {count_tokens(batches):,} tokens: KL, top-1, cross-entropy")
+            for row in measure(variants, batches, store, progress):
+                figures = (f"{row[key]:.4f}" for key in ("kl", "top1_agreement", "cross_entropy"))
+                print(f"  {row['name']:<30}", *figures, f"{row['parameters']:,}", flush=True)
+
+
+if __name__ == "__main__":
+    run(main)
