@@ -52,7 +52,7 @@ inline void require_counts(const char* who,
   }
 }
 
-inline const StreamOptions& checked(const char* who, const StreamOptions& options) {
+inline StreamOptions checked(const char* who, const StreamOptions& options) {
   require_counts(
       who,
       {{"batch", options.batch}, {"chunk", options.chunk}, {"buffer_mib", options.buffer_mib}});

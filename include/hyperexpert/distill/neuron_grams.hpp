@@ -122,6 +122,7 @@ std::vector<Gram<B, Wide<T>>> neuron_grams(const HyperBlock<B, T>& block, const 
                                            const std::vector<Index>& rows,
                                            const RelativeWeight& weight) {
   std::vector<Gram<B, Wide<T>>> grams;
+  grams.reserve(block.mlps.size());
   for (const auto& mlp : block.mlps) grams.emplace_back(constant_neurons(mlp) + mlp.width());
   const std::size_t piece = block.router ? 2048 : 512;  // an expert gets only a part of it
   CacheReader(cache).for_each_piece(rows, piece, [&](const Tokens& tokens, std::size_t /*first*/) {

@@ -51,12 +51,12 @@ struct SideBySide {
 
 /// f(index, model) for each model of a SideBySide, or for any other module as a whole.
 template <class M, class F>
-void for_each_model(const M& module, const F& f) {
+void for_each_model(const M& models, const F& f) {
   std::size_t index = 0;
   if constexpr (detail::is_instance<M, SideBySide>) {
-    module.visit([&](std::string_view /*name*/, const auto& model) { f(index++, model); });
+    models.visit([&](std::string_view /*name*/, const auto& model) { f(index++, model); });
   } else {
-    f(index, module);
+    f(index, models);
   }
 }
 

@@ -93,7 +93,7 @@ HX_INLINE void stream_rows(const Product<T, Out>& p, Index first, Index step, Wi
 template <class Isa, class T, class Out>
 void streaming_product(const Product<T, Out>& whole) {
   constexpr Index columns = 16384;
-  Wide<T>* sums = product_scratch<Wide<T>, streaming_rows * columns>();
+  auto* sums = product_scratch<Wide<T>, streaming_rows * columns>();
   for (Index column = 0; column < whole.n; column += columns) {
     const Product<T, Out> p = block_of(whole, 0, whole.m, column, columns);
     std::fill_n(sums, p.m * p.n, Wide<T>{0});
