@@ -80,6 +80,8 @@ def windows_of(
     long, rest = token_sequences(documents, tokenizer, config, context, limit, spread=True)
     start, short = torch.tensor(start_tokens(tokenizer, config)).long(), max(context // 4, 2)
     pieces = torch.cat([long[::2].flatten(), rest])
+    if len(pieces) < short:
+        return [pieces[None]]
     pieces = pieces[: len(pieces) // short * short].view(-1, short).clone()
     pieces[:, : len(start)] = start
     return [long[1::2], pieces]
@@ -121,7 +123,8 @@ class Writer:
             samples = self._sample("plain", openings, length, (0.85, 1.15), special, advance)
             chats = self._sample("chat", questions, chat_length, (0.6, 1.0), [], advance)
         pick = random.Random(self.seed)
-        texts = (self.tokenizer.decode(row[len(self.start) :]) for row in samples.tolist())
+        rows = samples[:, len(self.start) :].tolist()
+        texts = (self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in rows)
         document = "\n".join(laid_out(str(text), pick) for text in texts)
         return [*windows_of([document], self.tokenizer, self.model.config), chats]
 

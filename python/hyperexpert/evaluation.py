@@ -29,7 +29,7 @@ from .rounding import Rounding, stored_bytes
 from .running import running
 from .survey import count_values
 from .teacher import fingerprint, load_config, load_model, skeleton, start_tokens, usable_device
-from .text import token_sequences
+from .text import context_for, token_sequences
 from .walk import Ends, Walk, start_walk
 from .weights import read_block
 
@@ -109,7 +109,7 @@ def measure(
 
 def generation_rates(models: Sequence[PreTrainedModel], prompt: Tensor) -> list[float]:
     """Tokens a second from transformers' generate, for one sequence: the best of three turns."""
-    count = min(GENERATED_TOKENS, models[0].config.get_text_config().max_position_embeddings // 2)
+    count = min(GENERATED_TOKENS, context_for(models[0].config, None) // 2)
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
 
     def rate(model: PreTrainedModel) -> float:

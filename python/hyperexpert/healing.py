@@ -188,13 +188,11 @@ def healing(
         raise ValueError("healing needs held-out tokens")
     best = [p.detach().clone(memory_format=torch.contiguous_format) for p in rates]
     dtype = compute_dtype_for(student, compute_dtype)
-    everything = (*student.parameters(), *teacher.parameters())
-    finer = {p: p.data for p in everything if torch.promote_types(p.dtype, dtype) != dtype}
     try:
         with running(teacher, dtype), running(student, dtype):
             for parameter in rates:
                 parameter.requires_grad_().grad = None
             yield Healer(lambda ids: summed_kl(student, teacher, ids), held_out, rates, best)
     finally:
-        for parameter, value in (*finer.items(), *zip(rates, best, strict=True)):
+        for parameter, value in zip(rates, best, strict=True):
             parameter.data, parameter.grad = value, None

@@ -117,9 +117,9 @@ class Openings:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
         self.random = random.Random(seed)
-        pieces = [
-            piece.strip() for piece in tokenizer.batch_decode([[i] for i in range(len(tokenizer))])
-        ]
+        tokens = [[number] for number in range(len(tokenizer))]
+        decoded = tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False)
+        pieces = [piece.strip() for piece in decoded]
         self.words = [piece for piece in pieces if re.fullmatch(r"[a-z]{4,}", piece)] or FIELDS
         self.names = [piece for piece in pieces if re.fullmatch(r"[A-Z][a-z]{2,}", piece)] or FIELDS
 

@@ -1,4 +1,4 @@
-"""What a user can choose about shrinking. It imports nothing heavy, so bad flags fail at once."""
+"""What a user can choose about shrinking."""
 
 import math
 from collections.abc import Sequence

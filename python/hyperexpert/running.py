@@ -19,7 +19,7 @@ def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
     """Not its buffers, such as rotary frequencies, which stay in fp32 for a reason."""
     for parameter in module.parameters():
         if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
+            _cast(parameter, dtype)
 
 
 @contextmanager
@@ -32,7 +32,11 @@ def running(
         stack.callback(model.train, model.training)
         model.eval()
         for parameter in model.parameters():
-            stack.callback(_restore, parameter, parameter.dtype, trains=parameter.requires_grad)
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            if torch.promote_types(parameter.dtype, dtype) == dtype:
+                stack.callback(_cast, parameter, parameter.dtype)
+            else:  # Casting back would not undo the rounding.
+                stack.callback(setattr, parameter, "data", parameter.data)
         cast_parameters(model.requires_grad_(False), dtype)
         if stock:
             yield
@@ -48,6 +52,5 @@ def running(
             yield
 
 
-def _restore(parameter: nn.Parameter, dtype: torch.dtype, *, trains: bool) -> None:
+def _cast(parameter: nn.Parameter, dtype: torch.dtype) -> None:
     parameter.data = parameter.data.to(dtype)
-    parameter.requires_grad_(trains)

@@ -38,7 +38,7 @@ from .streaming import fill_portable
 from .students import DEFAULT_MIXES, Mix, Students, Trial
 from .survey import count_values, outline, pack, survey, unpack, widths_of
 from .teacher import teacher_of
-from .text import read_documents
+from .text import context_for, read_documents
 from .weights import read_block
 
 ACTIVATION_BYTES = 3 << 29  # Held in memory, unless the caller says otherwise.
@@ -127,7 +127,7 @@ def shrink_model(
     teacher, config = teacher_of(model), model.config.get_text_config()
     with running(model, compute_dtype):
         probe = torch.tensor([tokenizer.encode("the family of this model is checked first")])
-        check_family(model, probe[:, : config.max_position_embeddings], layers)
+        check_family(model, probe[:, : context_for(config, None)], layers)
         with space.progress.timing("writing text"):
             writer = Writer(model, tokenizer, options.seed, space.progress, space.remember)
             tokens = options.tokens_for(config.hidden_size)

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from hyperexpert import _engine
 from hyperexpert.block import Block
+from hyperexpert.corpus import windows_of
 from hyperexpert.engine import array, arrays
 from hyperexpert.folder import load_folder
 from hyperexpert.kernels import EngineKernels
@@ -107,6 +108,18 @@ def test_only_the_chosen_layers_change_and_the_model_keeps_its_state(tokenizer):
     assert all(torch.equal(after[key], t) for key, t in before.items() if "layers.1." not in key)
     with pytest.raises(ValueError, match="shrunk already"):
         hyperexpert.shrink(model, tokenizer, 0.5)
+
+
+def test_a_coarser_compute_dtype_does_not_round_what_stays(tokenizer):
+    model, teacher = tiny_model("llama"), tiny_model("llama").state_dict()
+    hyperexpert.shrink(model, tokenizer, 0.5, layers=[1], compute_dtype=torch.bfloat16, **QUICK)
+    after = model.state_dict()
+    assert all(torch.equal(after[key], t) for key, t in teacher.items() if "1." not in key)
+
+
+def test_a_text_shorter_than_a_window_is_used(tokenizer):
+    windows = windows_of(["abc"], tokenizer, tiny_model("llama").config)
+    assert [group.tolist() for group in windows] == [[[2, 4, 5, 6]]]
 
 
 def test_a_generator_that_is_asked_for_is_trained(tokenizer):
