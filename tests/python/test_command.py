@@ -16,6 +16,7 @@ from hyperexpert import job
 from hyperexpert.command import main
 from hyperexpert.files import folder_lock
 from hyperexpert.folder import load_folder
+from hyperexpert.room import Room
 from hyperexpert.rounding import rounded
 from tiny import ROOT, save_teacher, tiny_model
 
@@ -166,7 +167,7 @@ def test_text_may_be_a_folder_of_plain_files_and_chats(teacher, finished, text, 
 
 
 def test_activations_on_disk_give_the_same_bits(teacher, finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "activation_room", lambda *_: 0)
+    monkeypatch.setattr(job, "room_to_shrink", lambda *_: Room(on_disk=False, activations=0))
     shrink(teacher, tmp_path)
     assert weights(tmp_path) == weights(finished)
 

@@ -169,13 +169,13 @@ def test_a_folder_has_one_writer_and_a_kill_frees_it(cache, out, tmp_path):
 
 def test_a_run_that_cannot_start_deletes_and_trains_nothing(cache, out, tmp_path):
     before = contents(out)
-    memory = (resource.RLIMIT_AS, 600 << 20)
+    memory = (resource.RLIMIT_DATA, 600 << 20)
     distill(cache, out, "--b 4000 --batch 20000 --overwrite", limit=memory, error="out of memory")
     distill(cache, out, "--b 100000 --batch 10000000 --overwrite", error="this --batch needs")
     assert contents(out) == before
 
     teacher = shutil.copytree(RUNS / "stopped_teacher", tmp_path / "teacher")
-    limited = ["sh", "-c", 'ulimit -v 600000 && exec "$@"', "-"]
+    limited = ["sh", "-c", 'ulimit -d 600000 && exec "$@"', "-"]
     paths = {"text": TEACHER["text"], "out": teacher}
     flags = "--n-embd 4 --n-head 1 --block-size 8 --overwrite --batch"
     run("train_lm", f"{flags} 50000", launcher=limited, **paths, error="out of memory")

@@ -9,11 +9,12 @@ import torch
 import transformers as hf
 from hyperexpert import _engine
 from hyperexpert.block import Block
-from hyperexpert.corpus import windows_of
+from hyperexpert.corpus import Writer, gather, windows_of
 from hyperexpert.engine import array, arrays
 from hyperexpert.folder import load_folder
 from hyperexpert.kernels import EngineKernels
 from hyperexpert.layers import replacements
+from hyperexpert.progress import Progress
 from hyperexpert.weights import read_block
 from tiny import CONFIGS, LAYERS, VOCABULARY, WIDTH, halved, save_teacher, tiny_model
 from torch.testing import assert_close
@@ -27,12 +28,13 @@ def tokenizer(tmp_path_factory):
     return hf.AutoTokenizer.from_pretrained(folder)
 
 
-def kl_between(teacher, student):
-    ids = torch.randint(4, 40, (32, 16), generator=torch.Generator().manual_seed(5))
-    ids[:, 0] = 2
-    with torch.no_grad():
+@torch.no_grad()
+def kl_between(teacher, student, batches):
+    def by_token(ids):
         wanted, given = (model(ids).logits.log_softmax(-1) for model in (teacher, student))
-    return float((wanted.exp() * (wanted - given)).sum(-1).mean())
+        return (wanted.exp() * (wanted - given)).sum(-1).flatten()
+
+    return float(torch.cat([by_token(ids) for ids in batches]).mean())
 
 
 def total(model, whose, count="parameters"):
@@ -91,9 +93,12 @@ def test_training_helps_and_the_record_tells_the_truth(name, tokenizer):
         hyperexpert.shrink(copy.deepcopy(teacher), tokenizer, 0.5, passes=passes, **options)
         for passes in (0, 8)
     )
-    assert kl_between(teacher, trained) < 0.9 * kl_between(teacher, refitted)
-    held_out = trained.shrink_record["held_out"]["kl"]
-    assert held_out == pytest.approx(kl_between(teacher, trained), rel=0.5)
+    fresh = torch.randint(4, 40, (32, 16), generator=torch.Generator().manual_seed(5))
+    fresh[:, 0] = 2
+    assert kl_between(teacher, trained, [fresh]) < 0.9 * kl_between(teacher, refitted, [fresh])
+    held_out = gather(Writer(teacher, tokenizer, 0, Progress()), [text], 256 * WIDTH, 0).held_out
+    recorded = trained.shrink_record["held_out"]["kl"]
+    assert recorded == pytest.approx(kl_between(teacher, trained, held_out), rel=1e-3)
 
 
 def test_only_the_chosen_layers_change_and_the_model_keeps_its_state(tokenizer):
