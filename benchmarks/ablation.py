@@ -8,13 +8,22 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
 import torch
 from hyperexpert.activations import Store
 from hyperexpert.budget import Surveys, widths_for
-from hyperexpert.corpus import BATCH_TOKENS, Corpus, Writer, batches_of, forget, gather
+from hyperexpert.corpus import (
+    BATCH_TOKENS,
+    Corpus,
+    Writer,
+    batches_of,
+    default_tokens,
+    forget,
+    gather,
+)
 from hyperexpert.evaluation import as_it_is, measure, with_blocks
 from hyperexpert.fitting import fit_in_order
 from hyperexpert.layouts import LAYOUTS
@@ -23,7 +32,7 @@ from hyperexpert.progress import Progress
 from hyperexpert.running import running
 from hyperexpert.scripts.program import layer_list, positive, run
 from hyperexpert.shrinking import ACTIVATION_BYTES, SURVEY_BATCHES
-from hyperexpert.students import Mix, Students
+from hyperexpert.students import DEFAULT_MIXES, Mix, Students
 from hyperexpert.survey import pack, survey, unpack
 from hyperexpert.teacher import load_model
 from hyperexpert.text import read_documents, token_windows
@@ -34,7 +43,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 @dataclass(frozen=True)
 class Method:
-    generator: float = 0.0
+    mix: Mix = DEFAULT_MIXES[0]
     passes: float = Options.passes
     in_order: bool = True
     even: bool = False
@@ -45,7 +54,8 @@ class Method:
 
 ROWS = {
     "whole": Method(),
-    "with-generator": Method(generator=0.03),
+    "with-generator": Method(DEFAULT_MIXES[1]),
+    "with-dense-mlp": Method(DEFAULT_MIXES[2]),  # Only an MoE block with no shared expert gets one.
     "no-training": Method(passes=0),
     "not-in-order": Method(in_order=False),
     "even-widths": Method(even=True),
@@ -72,14 +82,14 @@ def corpus_for(method: Method, writer: Writer, tokens: int) -> Corpus:
         with mock.patch.object(writer.tokenizer, "chat_template", None):
             return gather(unprompted, [], tokens * 25 // 24, 1)
     with mock.patch.dict(LAYOUTS, clear=not method.layouts):
-        every = Options(0.5).tokens_for(writer.model.config.get_text_config().hidden_size)
+        every = default_tokens(writer.model)
         fresh = Writer(writer.model, writer.tokenizer, 0, writer.progress, writer.remember)
         corpus = gather(fresh, [], every, 1)
     return Corpus(corpus.training[: tokens // BATCH_TOKENS], corpus.held_out[:1])
 
 
 def students_by(
-    method: Method, model: PreTrainedModel, corpus: Corpus, surveys: Surveys, keep: float
+    method: Method, model: PreTrainedModel, corpus: Corpus, surveys: Surveys, keep: float, seed: int
 ) -> dict[int, nn.Module]:
     if not method.sensitive:
         surveys = {
@@ -90,7 +100,7 @@ def students_by(
             for index, found in surveys.items()
         }
     widths, quiet = widths_for(surveys, keep, even=method.even), Progress(quiet=True)
-    mixes, options = [Mix(method.generator)], Options(keep, passes=method.passes)
+    mixes, options = [method.mix], Options(keep, passes=method.passes, seed=seed)
     students = Students(model, surveys, widths, mixes, options, torch.bfloat16, quiet, forget)
     layers, store = list(surveys), Store(ACTIVATION_BYTES)
     fitted = fit_in_order(model, corpus, layers, students, store, quiet, in_order=method.in_order)
@@ -106,6 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--layers", type=layer_list, default="11-18")
     add("--keep", type=float, default=0.5)
     add("--tokens", type=positive, default=32_768, help="to fit on")
+    add("--seeds", type=positive, default=1, help="for fresh weights and the order of training")
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     flags = parser.parse_args(argv)
 
@@ -121,9 +132,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         every = range(model.config.get_text_config().num_hidden_layers)
         packed = remember("survey", lambda: pack(survey(model, sample, every, store, 0, progress)))
         surveys = {index: unpack(packed, index) for index in flags.layers}
-        for name in flags.rows:
+        for name, seed in product(flags.rows, range(flags.seeds)):
             corpus = corpus_for(ROWS[name], writer, flags.tokens)
-            students = students_by(ROWS[name], model, corpus, surveys, flags.keep)
+            students = students_by(ROWS[name], model, corpus, surveys, flags.keep, seed)
             variants.append(with_blocks(name, variants[0], students))
             progress.say(f"fitted {name}")
         for row in measure(variants, batches, store, progress)[1:]:

@@ -29,14 +29,19 @@ WARM_UP_ITERATIONS = 3
 Iteration = Callable[[], object]
 
 
+def plain(layer: nn.Linear, x: Tensor) -> Tensor:
+    return functional.linear(x, layer.weight, layer.bias)
+
+
 class PerTokenExpert(GemmaHyperExpert):
-    """The expert as its formula reads, which forms U and V for each token."""
+    """The expert as its formula reads, in plain PyTorch, which forms U and V for each token."""
 
     def change(self, x: Tensor) -> Tensor:
-        z = gelu_tanh(self.enc(x))
-        down = functional.linear(z, self.g_u.weight).view(-1, self.r, self.d)
-        up = functional.linear(z, self.g_v.weight).view(-1, self.d, self.r)
-        return self.base(x) + (up @ gelu_tanh(down @ x.reshape(-1, self.d, 1))).view(x.shape)
+        z = gelu_tanh(plain(self.enc, x))
+        down = plain(self.g_u, z).view(-1, self.r, self.d)
+        up = plain(self.g_v, z).view(-1, self.d, self.r)
+        base = plain(self.b_proj, gelu_tanh(plain(self.b_fc, x)))
+        return base + (up @ gelu_tanh(down @ x.reshape(-1, self.d, 1))).view(x.shape)
 
 
 def weight_dtype(flags: Namespace) -> torch.dtype:

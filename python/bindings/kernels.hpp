@@ -29,20 +29,39 @@ inline void multiply(const Matrix& a, const Matrix& b, const std::optional<Array
                                               nullptr, bias ? bias->data() : nullptr});
 }
 
-inline void attention(const Array& q, const Array& k, const Array& v, Index heads,
-                      const Array& out) {
-  thread_local hx::Recorder<B> recorder;
-  const hx::Recorder<B>::Scope scratch(recorder);
-  const auto mixed = hx::attention(recorder, view(q), view(k), view(v), heads);
-  view(out).assign(std::span(mixed.data(), static_cast<std::size_t>(mixed.size())));
+/// Over [sequences, time, heads, head width]. log_sum is [sequences, heads, time].
+inline hx::detail::Attention<float> attention_of(const Array& q, const Array& k, const Array& v,
+                                                 const Array& out, const Array& log_sum) {
+  const hx::Shape shape = view(q).shape();
+  hx::require(shape.rank() == 4 && view(k).shape() == shape && view(v).shape() == shape &&
+                  out.size() == q.size() && log_sum.size() * q.shape(3) == q.size(),
+              "attention: the other arrays do not fit the queries, of shape ", shape);
+  return {shape[0], shape[2], shape[3],   shape[1],       shape[1], q.data(),
+          k.data(), v.data(), out.data(), log_sum.data(), {}};
+}
+
+inline void attention(const Array& q, const Array& k, const Array& v, const Array& out,
+                      const Array& log_sum) {
+  hx::run<B>(attention_of(q, k, v, out, log_sum));
+}
+
+/// Writes the gradients of q, k and v, stacked.
+inline void attention_gradients(const Array& q, const Array& k, const Array& v, const Array& out,
+                                const Array& log_sum, const Array& d_out, const Array& gradients) {
+  hx::require(d_out.size() == q.size() && gradients.size() == 3 * q.size(),
+              "attention: the gradients do not fit the queries");
+  const auto sink = [&](std::size_t i) { return hx::Sink<float>{gradients.data() + i * q.size()}; };
+  std::vector<float> scratch(log_sum.size());
+  hx::run<B>(hx::detail::AttentionGradient<float>{attention_of(q, k, v, out, log_sum), d_out.data(),
+                                                  scratch.data(), sink(0), sink(1), sink(2)});
 }
 
 inline void bind_kernels(nb::module_& module) {
   using nb::arg;
   using Gram = hx::Gram<B, float>;
   module.def("multiply", multiply, arg("a"), arg("b"), arg("bias").none(), arg("out").noconvert());
-  module.def("attention", attention, arg("q"), arg("k"), arg("v"), arg("heads"),
-             arg("out").noconvert());
+  module.def("attention", attention);
+  module.def("attention_gradients", attention_gradients);
   module.def("set_threads", hx::set_cpu_threads);
   module.def("total_memory", B::total_memory);
   nb::class_<Gram>(module, "Gram")

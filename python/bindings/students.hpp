@@ -51,15 +51,32 @@ inline hx::TrainCallbacks reporting(const Progress& progress, Index& steps) {
           .on_step = [&](Index step, double /*loss*/) { progress(step, steps); }};
 }
 
+/// A block on the memory of Python's arrays.
+struct SharedBlock {
+  Arrays arrays;
+  Block block;
+
+  SharedBlock(const nb::handle& form, Arrays named)
+      : arrays(std::move(named)), block(form_of(form), views(arrays)) {}
+
+  /// out = y − x, in one piece, so that each expert's weights are read once.
+  void change(const Array& x, const Array& out) const {
+    hx::Recorder<B>& tape = hx::detail::inference_recorder<B>();
+    const hx::Recorder<B>::Scope scratch(tape);
+    Block::Pass pass = block.fire(tape, tape.use(view(x)));
+    const auto result = block.finish(tape, pass);
+    view(out).assign(std::span(result.data(), static_cast<std::size_t>(result.size())));
+  }
+};
+
 /// A teacher's block with its cache, measured once for any number of students.
 class Layer {
  public:
   Layer(const nb::handle& form, Arrays arrays, hx::Cache cache, const Array& sensitivity)
-      : arrays_(std::move(arrays)),
-        teacher_(form_of(form), views(arrays_)),
+      : teacher_(form, std::move(arrays)),
         cache_(std::move(cache)),
         loss_(cache_, view(sensitivity).clone()),
-        neurons_(teacher_, cache_, loss_) {}
+        neurons_(teacher_.block, cache_, loss_) {}
 
   const std::vector<hx::WidthCosts>& costs() {
     if (!costs_) costs_ = neurons_.costs();
@@ -80,14 +97,13 @@ class Layer {
                                             std::uint64_t seed, const Progress& progress) const {
     Index steps = 0;
     const hx::RefineOptions options{.passes = passes, .seed = seed};
-    const hx::Refined kl = hx::refine(Block(teacher_.form, views(student)), cache_, loss_, options,
-                                      reporting(progress, steps));
+    const hx::Refined kl = hx::refine(Block(teacher_.block.form, views(student)), cache_, loss_,
+                                      options, reporting(progress, steps));
     return {kl.without, kl.before, kl.after};
   }
 
  private:
-  Arrays arrays_;
-  Block teacher_;
+  SharedBlock teacher_;
   hx::Cache cache_;
   hx::PredictedKl<B, float> loss_;
   hx::Neurons<B, float> neurons_;
@@ -143,13 +159,9 @@ inline void bind_students(nb::module_& module) {
   module.def("distill", distill, arg("cache"), arg("c").none(), arg("r"), arg("b").none(),
              arg("parameters").none(), arg("steps"), arg("batch"), arg("lr").none(), arg("seed"),
              arg("normalize"), arg("progress"));
-  module.def("apply", [](const nb::handle& form, const Arrays& tensors, const Array& x) {
-    const Block block(form_of(form), views(tensors));
-    return array_of(hx::detail::infer_by_token(view(x), [&](auto& tape, const auto& rows) {
-      Block::Pass pass = block.fire(tape, rows);
-      return block.finish(tape, pass);
-    }));
-  });
+  nb::class_<SharedBlock>(module, "Block")
+      .def(nb::init<nb::handle, Arrays>())
+      .def("change", &SharedBlock::change, arg("x"), arg("out").noconvert());
 }
 
 }  // namespace bindings

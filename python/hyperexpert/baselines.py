@@ -17,7 +17,7 @@ from .engine import expert_of
 from .modeling_hyperexpert import ExpertChange
 from .progress import Progress
 from .residence import resident, set_aside
-from .survey import count_values, widths_of
+from .survey import count_values
 from .walk import start_walk
 from .weights import read_block
 
@@ -97,7 +97,7 @@ def experts_dropped(block: Block, merits: Sequence[float], size: int, *, reroute
 
 
 def _dropping(block: Block, usage: Usage, size: int) -> dict[str, nn.Module]:
-    names = [f"experts.{number}" for number in range(len(widths_of(block)) - 1)]
+    names = [f"experts.{number}" for number in range(len(block.widths()) - 1)]
     merits = {
         "frequency": [float(usage.visits[name]) for name in names],
         "REAP": [usage.sizes[name] / max(usage.visits[name], 1) for name in names],

@@ -1,6 +1,6 @@
 """One module for the feed-forward block of any family, be it a teacher's or a student's.
 
-Model folders carry a copy of this file, so it imports only torch. A weight is read only in
+Model folders carry a copy of this file, so it needs only torch. A weight is read only in
 the forward of the module that owns it, because that is when accelerate fetches an offloaded one.
 """
 
@@ -11,6 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+try:  # Where the package is installed, products on a CPU run on its kernels.
+    from hyperexpert.ops import linear
+except ImportError:
+    from torch.nn.functional import linear  # type: ignore[assignment]
 
 GENERATOR_EPS = 1e-5
 CLAMP_LIMIT, CLAMP_SHARPNESS = 7.0, 1.702
@@ -81,7 +86,7 @@ class Projection(nn.Module):
         self.bias = _optional(tensors, "bias")
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        return linear(x.to(self.weight.dtype), self.weight, self.bias)
 
 
 class GeneratedU(nn.Module):
@@ -93,7 +98,7 @@ class GeneratedU(nn.Module):
 
     def forward(self, z: Tensor, n: Tensor) -> Tensor:
         rows = torch.split(self.weight, n.shape[1])
-        return torch.stack([(functional.linear(n.to(z.dtype), g.T) * z).sum(1) for g in rows], 1)
+        return torch.stack([(linear(n.to(z.dtype), g.T) * z).sum(1) for g in rows], 1)
 
 
 class GeneratedV(GeneratedU):
@@ -101,7 +106,7 @@ class GeneratedV(GeneratedU):
 
     def forward(self, z: Tensor, n: Tensor) -> Tensor:
         outer = (n[:, :, None] * z[:, None]).flatten(1)
-        return functional.linear(outer, self.weight.reshape(-1, outer.shape[1]))
+        return linear(outer, self.weight.reshape(-1, outer.shape[1]))
 
 
 class Norm(nn.Module):
@@ -161,7 +166,7 @@ class Router(nn.Module):
 
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
         form = self.form
-        logits = _wide(functional.linear(u.to(self.weight.dtype), self.weight, self.bias))
+        logits = _wide(linear(u.to(self.weight.dtype), self.weight, self.bias))
         scores = logits.softmax(-1) if form.scores == "softmax" else logits.sigmoid()
         ranks = scores if self.selection_bias is None else scores + self.selection_bias
         if form.top_groups < form.groups:
@@ -275,6 +280,13 @@ class Block(nn.Module):
         z = gelu(self.enc(n))
         out: Tensor = self.g_v(z, gelu(self.g_u(z, n)))
         return out
+
+    def widths(self) -> list[int]:
+        """Of the base, and then of each expert; 0 where one is absent."""
+        experts = range(0 if self.router is None else len(self.router.weight))
+        state = self.state_dict()
+        names = ("base", *(f"experts.{number}" for number in experts))
+        return [len(state.get(f"{name}.up.weight", ())) for name in names]
 
     def parameters_per_token(self) -> int:
         """The most that one token reads: all but the routed experts, and the top_k largest."""

@@ -62,7 +62,7 @@ def _add_shrink_flags(parser: ArgumentParser) -> None:
     add("--portable", action="store_true", help="a stock checkpoint: even widths, no generator")
     _add_shared_flags(parser, "files or folders of text or JSONL (the teacher writes its own)")
     add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
-    add("--tokens", type=positive, help="to fit on (256 a channel, up to 131,072)")
+    add("--tokens", type=positive, help="to fit on (128 a neuron, up to 131,072)")
     add("--passes", type=float, help="of training over them; 0 only refits (2)")
     add("--heal", type=positive, metavar="TOKENS", help="then heal it on so many (none)")
     add("--generator", type=float, metavar="SHARE", help="of each layer (what it earns)")
@@ -118,8 +118,8 @@ def _shrink(flags: Namespace) -> None:
         if flags.heal < LEAST_TOKENS:
             raise ValueError(f"--heal must be at least {LEAST_TOKENS}, but is {flags.heal}")
         limits["heal"] = HealOptions(flags.heal, options.own_share, seed=options.seed)
-    record = shrink_to_folder(flags.model, flags.out, options, **_shared(flags), **limits)
-    print(*summary(record), f"Report: {flags.out / 'report.html'}", sep="\n")
+    if record := shrink_to_folder(flags.model, flags.out, options, **_shared(flags), **limits):
+        print(*summary(record), f"Report: {flags.out / 'report.html'}", sep="\n")
 
 
 def _heal(flags: Namespace) -> None:

@@ -10,19 +10,26 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from .check import check_family
+from .families import decoder_layers
+from .kernels import blocks_on_engine
 from .layouts import laid_out
 from .openings import Openings
 from .progress import Progress
+from .ranks import ALONE, Team
+from .residence import is_on_disk
 from .sampling import continuations
 from .teacher import start_tokens
 from .text import context_for, token_sequences, tokenize
+from .weights import read_block
 
 BATCH_TOKENS = 1024
 HELD_OUT_EVERY = 24
 SAMPLE_LENGTH, CHAT_LENGTH = 128, 192
 CHAT_SHARE = 0.2  # Of all tokens, where the model has a chat template.
-KV_BYTES = 1 << 30  # For one batch of samples.
+KV_BYTES, MOST_SEQUENCES = 1 << 30, 256  # For one batch of samples.
 LEAST_TOKENS = 64
+TOKENS_PER_NEURON, DEFAULT_TOKENS_RANGE = 128, (4096, 131_072)
 
 # remember(name, make) gives the tensors that make() returned, now or in an earlier run.
 Remember = Callable[[str, Callable[[], dict[str, Tensor]]], dict[str, Tensor]]
@@ -38,6 +45,13 @@ class Corpus:
 
     training: list[Tensor]
     held_out: list[Tensor]
+
+
+def default_tokens(model: PreTrainedModel) -> int:
+    """A refit has an unknown for each neuron of an MLP, so the widest one sets the need."""
+    blocks = (read_block(model, index) for index in range(len(decoder_layers(model))))
+    least, most = DEFAULT_TOKENS_RANGE
+    return min(max(TOKENS_PER_NEURON * max(max(b.widths()) for b in blocks), least), most)
 
 
 def count_tokens(batches: Sequence[Tensor]) -> int:
@@ -95,6 +109,12 @@ def kv_bytes(model: PreTrainedModel, length: int) -> int:
     return int(2 * config.num_hidden_layers * width * length * model.dtype.itemsize)
 
 
+def sequences_at_once(model: PreTrainedModel, length: int, *, on_disk: bool) -> int:
+    """Each step reads all the weights, so a larger model takes more memory to share that over."""
+    room = max(KV_BYTES, 0 if on_disk else model.num_parameters() * model.dtype.itemsize // 2)
+    return max(1, min(room // kv_bytes(model, length), MOST_SEQUENCES))
+
+
 class Writer:
     """Has the teacher write, in batches that an interrupted run need not write again."""
 
@@ -105,9 +125,10 @@ class Writer:
         seed: int,
         progress: Progress,
         remember: Remember = forget,
+        team: Team = ALONE,
     ) -> None:
         self.model, self.tokenizer, self.seed = model, tokenizer, seed
-        self.progress, self.remember = progress, remember
+        self.progress, self.remember, self.team = progress, remember, team
         self.openings = Openings(tokenizer, seed)
         self.start = start_tokens(tokenizer, model.config)
 
@@ -150,12 +171,16 @@ class Writer:
     ) -> Tensor:
         vocabulary = self.model.config.get_text_config().vocab_size
         banned = [i for i in banned if i < vocabulary] + [*range(len(self.tokenizer), vocabulary)]
-        count = ceil(len(openings) / max(1, min(KV_BYTES // kv_bytes(self.model, length), 256)))
+        model, depth = self.model, len(decoder_layers(self.model))
+        count = ceil(len(openings) / sequences_at_once(model, length, on_disk=is_on_disk(model)))
 
         def make(number: int) -> dict[str, Tensor]:
             own, draws = openings[number::count], torch.Generator().manual_seed(self.seed + number)
             heat, step = torch.linspace(*temperatures, len(own)), partial(advance, len(own))
-            return {"ids": continuations(self.model, own, length, heat, banned, draws, step)}
+            check_family(model, torch.tensor([own[0][:length]]))
+            with blocks_on_engine(model, range(depth)):
+                ids = continuations(model, own, length, heat, banned, draws, step, self.team.share)
+            return {"ids": self.team.rejoined(ids)}
 
         done = [self.remember(f"{kind}_{n}", partial(make, n))["ids"] for n in range(count)]
         return torch.cat([torch.empty(0, length, dtype=torch.long), *done])

@@ -15,12 +15,11 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from .activations import Store
 from .baselines import make_baselines
 from .card import Record
-from .corpus import Writer, batches_of, count_tokens, gather
+from .corpus import Writer, batches_of, count_tokens, default_tokens, gather
 from .families import decoder_layers
 from .job import documents_in
 from .layers import block_replaced, replacements
 from .measures import compare_many
-from .options import Options
 from .output import read_record
 from .progress import Progress
 from .residence import held, resident
@@ -159,8 +158,7 @@ def alternatives(
     layers = layers or list(replacements(shrunk.model)) or range(len(decoder_layers(model)))
     in_blocks = sum(count_values(read_block(model, index)) for index in layers)
     keep = 1 - (teacher.parameters - shrunk.parameters) / in_blocks
-    width = model.config.get_text_config().hidden_size
-    corpus = gather(writer, [], min(BASELINE_TOKENS, Options(0.5).tokens_for(width)), 1)
+    corpus = gather(writer, [], min(BASELINE_TOKENS, default_tokens(model)), 1)
     made = make_baselines(model, corpus.training, layers, min(keep, 1), store, writer.progress)
     same_size = [with_blocks(name, teacher, blocks) for name, blocks in made.items()]
     return same_size + [with_rounding(base, bits) for base in (teacher, shrunk) for bits in (8, 4)]

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -10,13 +9,13 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from . import ranks
 from .card import Record, total
 from .evaluation import check_teacher
 from .job import documents_in, text_hash, write_model
 from .options import HealOptions
 from .output import RECORD, Output, read_record
 from .progress import Progress
+from .ranks import everyone, joined
 from .stages import check_memory, heal_model
 from .teacher import fingerprint, load_config, load_model, usable_device
 
@@ -49,36 +48,25 @@ def heal_to_folder(
     documents = documents_in(text, tokenizer)
     settings = asdict(options) | {"compute_dtype": compute_dtype and str(compute_dtype)}
     settings |= {"text": text_hash(documents), "input": text_hash([json.dumps(record)])}
-    output = Output(out, overwrite=overwrite)
     kind = usable_device(device)
     itemsize = (compute_dtype or torch.float32).itemsize if kind.type == "cpu" else 0
 
-    with ranks.joined(kind) as target:
-        is_first = ranks.rank() == 0
-        progress = Progress(quiet=not is_first)
-        ranks.from_first(partial(output.check, settings))
-        with output.locked() if is_first else nullcontext():
+    with joined(kind) as target:
+        team = everyone()
+        output, progress = Output(out, team, overwrite=overwrite), Progress(quiet=not team.is_first)
+        output.check(settings)
+        with output.locked():
             teacher, model = load_model(teacher_name, target), load_model(folder, target)
             check_teacher(folder, model, teacher_name, teacher)
             keep = total(record, "student", "parameters") / total(record, "teacher", "parameters")
             check_memory(teacher, [x["layer"] for x in record["layers"]], keep, itemsize, None)
             settings["weights"] = fingerprint(model)
-            if ranks.from_first(partial(output.check, settings)):
+            if output.check(settings):
                 progress.say(f"{out} was finished earlier")
-                return read_record(out) if is_first else None
-            if is_first and output.begin(settings):
+                return read_record(out) if team.is_first else None
+            if output.begin(settings):
                 progress.say(f"resuming the run in {out}")
-            record = heal_model(
-                model,
-                teacher,
-                tokenizer,
-                documents,
-                record,
-                options,
-                output,
-                progress,
-                compute_dtype,
-            )
-            if is_first:
-                output.finish(partial(write_model, model, tokenizer, record), record)
-    return record if is_first else None
+            given = model, teacher, tokenizer, documents, record
+            record = heal_model(*given, options, output, progress, compute_dtype)
+            output.finish(partial(write_model, model, tokenizer, record), record)
+    return record if team.is_first else None

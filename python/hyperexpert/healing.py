@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from . import ranks
 from .corpus import batches_of, count_tokens
 from .divergence import summed_kl
 from .families import decoder_layers
 from .layers import replacements
 from .options import HealOptions
 from .progress import Progress
+from .ranks import everyone
 from .residence import is_on_disk
 from .running import compute_dtype_for, running
 from .weights import read_block
@@ -121,7 +121,7 @@ class Healer:
                 self.kl(batch)
         gradients = [(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters]
         gradients = [gradient.float().contiguous() for gradient in gradients]
-        ranks.add_up(gradients)
+        everyone().add_up(gradients)
         if torch.stack([gradient.sum() for gradient in gradients]).isfinite().all():
             height = min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
             groups = zip(self.adam.param_groups, self.peak_rates, gradients, strict=True)
@@ -156,7 +156,7 @@ class Healer:
             parameter.data = value.to(parameter.dtype)
 
     def _share(self, ids: Tensor) -> list[Tensor]:
-        return batches_of(ids[ranks.rank() :: ranks.count()])
+        return batches_of(ids[everyone().share])
 
     @torch.no_grad()
     def _measure(self, values: Sequence[Tensor]) -> float:
@@ -164,7 +164,7 @@ class Healer:
         total = values[0].new_zeros((), dtype=torch.float64)
         for batch in (batch for ids in self.held_out for batch in self._share(ids)):
             total += self.kl(batch)
-        ranks.add_up([total])
+        everyone().add_up([total])
         return float(total.clamp(min=0)) / count_tokens(self.held_out)
 
 

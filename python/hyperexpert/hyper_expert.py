@@ -1,6 +1,6 @@
 """GemmaHyperExpert in PyTorch, and the expert files that it shares with the C++ library.
 
-It imports nothing of ours, so a copy of this one file is enough to run an expert.
+It needs nothing of ours, so a copy of this one file is enough to run an expert.
 """
 
 import os
@@ -14,6 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+try:  # Where the package is installed, products on a CPU run on its kernels.
+    from hyperexpert.ops import linear
+except ImportError:
+    from torch.nn.functional import linear  # type: ignore[assignment]
+
 FORMAT_VERSION = 1
 NORMALIZE_EPS = 1e-5
 
@@ -22,7 +27,12 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")
 
 
-class Generator(nn.Linear):
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class Generator(Linear):
     """g(z) is a matrix for each token, flattened; g(z, v) multiplies v by it, unformed."""
 
     def forward(self, z: Tensor, v: Tensor | None = None) -> Tensor:
@@ -30,9 +40,10 @@ class Generator(nn.Linear):
             return super().forward(z)
         columns = v.shape[1]
         if columns**2 > self.out_features:  # Few rows, as U has: the weight is [r, d, c].
-            return torch.stack([(v @ g * z).sum(1) for g in torch.split(self.weight, columns)], 1)
+            rows = torch.split(self.weight, columns)
+            return torch.stack([(linear(v, g.T) * z).sum(1) for g in rows], 1)
         outer = (v[:, :, None] * z[:, None]).flatten(1)  # The weight is [d, r * c].
-        return functional.linear(outer, self.weight.reshape(-1, outer.shape[1]))
+        return linear(outer, self.weight.reshape(-1, outer.shape[1]))
 
 
 class GemmaHyperExpert(nn.Module):
@@ -47,11 +58,11 @@ class GemmaHyperExpert(nn.Module):
     def __init__(self, d: int, c: int, r: int, b: int, *, normalize: bool = False) -> None:
         super().__init__()
         self.d, self.c, self.r, self.b = d, c, r, b
-        self.enc = nn.Linear(d, c)
+        self.enc = Linear(d, c)
         self.g_u = Generator(c, r * d, bias=False)
         self.g_v = Generator(c, d * r, bias=False)
-        self.b_fc = nn.Linear(d, b)
-        self.b_proj = nn.Linear(b, d)
+        self.b_fc = Linear(d, b)
+        self.b_proj = Linear(b, d)
         self.register_buffer("input_scale", torch.ones(d) if normalize else None)
         for name, parameter in self.named_parameters():
             if name in ("enc.weight", "g_u.weight", "b_fc.weight"):

@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -16,9 +18,10 @@ from .files import save_text
 from .options import HealOptions, Options
 from .output import Output, read_record
 from .progress import Progress
+from .ranks import everyone, joined
 from .report import report_page
 from .residence import is_on_disk
-from .room import ON_DISK, room_to_shrink
+from .room import ON_DISK, Room, room_to_shrink
 from .shrinking import Record, Workspace, check_size, chosen_layers, shrink_model
 from .stages import check_memory, heal_model
 from .streaming import save_by_layer, scratch_folder
@@ -54,6 +57,24 @@ def write_model(
     save_text(folder / "report.html", report_page(record))
 
 
+def _room(
+    name: str,
+    options: Options,
+    heal: HealOptions | None,
+    itemsize: int,
+    max_memory: int | None,
+    out: Path,
+) -> Room:
+    shapes = skeleton(name)
+    check_size(shapes, options)
+    room = room_to_shrink(shapes, options, itemsize, max_memory, out)
+    if heal and room.on_disk:
+        raise ValueError(f"{ON_DISK}, but `heal` needs it whole: shrink it without")
+    if heal:
+        check_memory(shapes, options.layers or (), options.keep or 1, itemsize, max_memory)
+    return room
+
+
 def shrink_to_folder(
     name: str,
     out: Path,
@@ -65,42 +86,42 @@ def shrink_to_folder(
     max_memory: int | None = None,
     overwrite: bool = False,
     heal: HealOptions | None = None,
-) -> Record:
-    """All that can be refused without the teacher's weights is refused before they are fetched."""
-    config, target = load_config(name), usable_device(device)
+) -> Record | None:
+    """All that can be refused without the teacher's weights is refused before they are fetched.
+    Under torchrun only the first process returns the record."""
+    config, kind = load_config(name), usable_device(device)
     if hasattr(config, "hyperexpert"):
         raise ValueError(f"{name} has been shrunk already: start again from its teacher")
     if out.resolve() == Path(name).resolve():
         raise ValueError(f"--out is the teacher's own folder, {out}: choose another")
     options = replace(options, layers=chosen_layers(config, options))
-    output, progress = Output(out, overwrite=overwrite), Progress()
-    settings = asdict(options) | {"compute_dtype": compute_dtype and str(compute_dtype)}
-    settings["heal"] = heal and heal.tokens
-    output.check(settings)
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    documents = documents_in(text, tokenizer)
-    settings["text"] = text_hash(documents)
-    output.check(settings)
-    itemsize = (compute_dtype or torch.float32).itemsize if target.type == "cpu" else 0
-    shapes = skeleton(name)
-    check_size(shapes, options)
-    room = room_to_shrink(shapes, options, itemsize, max_memory, out)
-    if heal and room.on_disk:
-        raise ValueError(f"{ON_DISK}, but `heal` needs it whole: shrink it without")
-    if heal:
-        check_memory(shapes, options.layers or (), options.keep or 1, itemsize, max_memory)
+    with ExitStack() as stack:
+        target, team = stack.enter_context(joined(kind)), everyone()
+        output, progress = Output(out, team, overwrite=overwrite), Progress(quiet=not team.is_first)
+        settings = asdict(options) | {"compute_dtype": compute_dtype and str(compute_dtype)}
+        settings["heal"] = heal and heal.tokens
+        output.check(settings)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        documents = documents_in(text, tokenizer)
+        settings["text"] = text_hash(documents)
+        output.check(settings)
+        itemsize = (compute_dtype or torch.float32).itemsize if kind.type == "cpu" else 0
+        room = team.from_first(partial(_room, name, options, heal, itemsize, max_memory, out))
 
-    with output.locked(), scratch_folder(out / ".weights") as offload:
+        stack.enter_context(output.locked())
+        own = out if team.is_first else Path(stack.enter_context(TemporaryDirectory()))
+        offload = stack.enter_context(scratch_folder(own / ".weights"))
         model = load_model(name, target, offload=offload if room.on_disk else None)
         settings["teacher"] = fingerprint(model)
         if output.check(settings):
             progress.say(f"{out} was finished earlier")
-            return read_record(out)
+            return read_record(out) if team.is_first else None
         if output.begin(settings):
             progress.say(f"resuming the run in {out}")
         if room.on_disk:
             progress.say(ON_DISK)
-        space = Workspace(Store(room.activations, output.work), progress, output.remember)
+        store = Store(room.activations, output.work if team.is_first else own)
+        space = Workspace(store, progress, output.remember, team)
         record: Record = {"model": public_name(name), "teacher_parameters": model.num_parameters()}
         record |= shrink_model(model, tokenizer, documents, options, space, compute_dtype)
         record |= {"parameters": model.num_parameters(), "on_hub": not Path(name).is_dir()}
@@ -108,4 +129,4 @@ def shrink_to_folder(
             given = model, load_model(name, target), tokenizer, documents, record
             record = heal_model(*given, heal, output, progress, compute_dtype)
         output.finish(partial(write_model, model, tokenizer, record), record)
-    return record
+    return record if team.is_first else None

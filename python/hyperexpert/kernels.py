@@ -1,17 +1,21 @@
-"""Runs a PyTorch model's fp32 products and causal attention on the engine's CPU kernels."""
+"""Runs a PyTorch model's fp32 products, causal attention and blocks on the engine's CPU kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from . import _engine
-from .engine import array
-
-LEAST_ROWS = 8  # Below this, a product only streams its weights, and PyTorch does as well.
+from .block import Block
+from .engine import array, arrays
+from .layers import block_replaced
+from .ops import linear, suits_engine
+from .weights import read_block
 
 
 class EngineKernels(TorchFunctionMode):
@@ -35,69 +39,77 @@ class EngineKernels(TorchFunctionMode):
         return self
 
 
-def _suits(*tensors: Tensor | None) -> bool:
-    return all(t is None or (t.is_cpu and t.dtype == torch.float32) for t in tensors)
+class EngineBlock(nn.Module):
+    """A Block in one call, with no gradient. It shares the weights that are contiguous."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = _engine.Block(block.form, arrays(block))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        self.block.change(array(x), out.numpy())
+        return out
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+def on_engine(block: Block) -> nn.Module:
+    return EngineBlock(block) if suits_engine(*block.parameters()) else block
 
 
-def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    left, right = ((m if 1 in m.stride() else m.contiguous()).detach().numpy() for m in (a, b))
-    out = a.new_empty(a.shape[0], b.shape[1])
-    _engine.multiply(left, right, None if bias is None else array(bias), out.numpy())
-    return out
+@contextmanager
+def blocks_on_engine(model: PreTrainedModel, layers: Iterable[int]) -> Iterator[None]:
+    """For passes with no gradient, once the family is checked. No weight is copied."""
+    with ExitStack() as stack:
+        for index in layers:
+            block = read_block(model, index)
+            if all(suits_engine(p) and p.is_contiguous() for p in block.parameters()):
+                stack.enter_context(block_replaced(model, index, EngineBlock(block)))
+        yield
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(a if b.requires_grad else None, b)
-        return _multiply(a, b, bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), (for_a, for_b, for_bias) = context.saved_tensors, context.needs_input_grad
-        return (
-            _multiply(gradient, b.T) if for_a else None,
-            _multiply(gradient.T, a).T if for_b else None,
-            gradient.sum(0) if for_bias else None,
-        )
-
-
-def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | None:
-    if not _suits(a, b, bias) or b.dim() != 2 or a.numel() < LEAST_ROWS * max(len(b), 1):
-        return None
-    multiply: Any = _Product.apply if _needs_gradient(a, b, bias) else _multiply
-    out: Tensor = multiply(a.reshape(-1, a.shape[-1]), b, bias)
-    return out.view(*a.shape[:-1], b.shape[1])
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return _product(input, weight.t(), bias)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(input, weight, bias)
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, **options: object) -> Tensor | None:
-    return None if options or bias.shape != b.shape[1:] else _product(a, b, bias)
+    return None if options or bias.shape != b.shape[1:] else linear(a, b.T, bias)
+
+
+class _CausalAttention(torch.autograd.Function):
+    """Of contiguous [sequences, time, heads, head width]."""
+
+    @staticmethod
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, log_sum = torch.empty_like(q), q.new_empty(q.shape[:3])
+        _engine.attention(*map(array, (q, k, v, out, log_sum)))
+        context.save_for_backward(q, k, v, out, log_sum)
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        stacked = gradient.new_empty(3, *gradient.shape)
+        _engine.attention_gradients(*map(array, (*context.saved_tensors, gradient, stacked)))
+        return stacked.unbind()
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *others: object, **options: Any) -> Tensor | None:
     """Of [sequences, heads, time, head width], where a token sees all those before it."""
-    plain = options.get("is_causal") and options.get("attn_mask") is None and not others
-    if not plain or options.get("dropout_p") or not _suits(q) or _needs_gradient(q, k, v):
-        return None
-    if q.dim() != 4 or k.shape != v.shape or k.shape[2:] != q.shape[2:]:
+    plain = options.get("attn_mask") is None and not (others or options.get("dropout_p"))
+    if not (plain and suits_engine(q, k, v) and q.dim() == 4 and k.shape == v.shape):
         return None
     sequences, heads, time, width = q.shape
-    if options.get("scale") is not None:
-        q = q * (options["scale"] * width**0.5)
-    groups = (sequences, time, k.shape[1], heads // k.shape[1], width)
-    rows = (q.transpose(1, 2), *(t.transpose(1, 2)[:, :, :, None].expand(groups) for t in (k, v)))
-    queries, keys, values = (array(t.reshape(sequences, time, -1)) for t in rows)
-    out = q.new_empty(sequences, time, heads * width)
-    _engine.attention(queries, keys, values, heads, out.numpy())
-    return out.view(sequences, time, heads, width).transpose(1, 2)
+    scale, shared = options.get("scale"), k.shape[1]
+    if time == 1 and not options.get("is_causal"):  # Heads that share keys read them once.
+        queries = q.reshape(sequences, shared, heads // shared, width)
+        return functional.scaled_dot_product_attention(queries, k, v, scale=scale).reshape(q.shape)
+    if not options.get("is_causal") or k.shape[2:] != q.shape[2:]:
+        return None
+    if scale not in (None, width**-0.5):
+        q = q * (scale * width**0.5)
+    k, v = (t.transpose(1, 2).repeat_interleave(heads // shared, 2) for t in (k, v))
+    attend: Any = _CausalAttention.apply
+    out: Tensor = attend(q.transpose(1, 2).contiguous(), k.contiguous(), v.contiguous())
+    return out.transpose(1, 2)
 
 
 _STAND_INS: dict[Callable[..., Any], Callable[..., Tensor | None]] = {

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-LEAST_TOKENS, MOST_DEFAULT_TOKENS = 256, 131_072
-TOKENS_PER_CHANNEL = 256
+LEAST_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -14,7 +13,7 @@ class Options:
     max_kl: float | None = None  # In place of keep: the smallest model within this held-out KL.
     layers: Sequence[int] | None = None  # All.
     portable: bool = False  # Even widths and no generator: a stock checkpoint.
-    tokens: int | None = None  # To fit on; 256 for each channel of the model, up to 131,072.
+    tokens: int | None = None  # To fit on; by default as `default_tokens` says.
     own_share: float = 0.25  # Of the tokens, written by the teacher beside the user's text.
     passes: float = 2.0  # Of training, over those tokens. With 0, students are only refitted.
     generator: float | None = None  # Its share of each layer; by default, what it earns.
@@ -39,9 +38,6 @@ class Options:
         _check(self, limits)
         if self.portable and self.generator:
             raise ValueError("a `portable` model has no `generator`")
-
-    def tokens_for(self, width: int) -> int:
-        return self.tokens or min(TOKENS_PER_CHANNEL * width, MOST_DEFAULT_TOKENS)
 
 
 @dataclass(frozen=True)

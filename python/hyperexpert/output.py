@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from .files import UNFINISHED, folder_lock, free_bytes, save_tensors, save_text, sync, visible
+from .ranks import Team
 
 RECORD, WORK, SETTINGS = "shrink.json", ".work", "settings.json"
 RECORD_VERSION = 1
@@ -39,11 +40,16 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 class Output:
-    def __init__(self, folder: Path, *, overwrite: bool) -> None:
-        self.folder, self.work, self.overwrite = folder, folder / WORK, overwrite
+    """All of the team make each call, and only the first touches the folder."""
+
+    def __init__(self, folder: Path, team: Team, *, overwrite: bool) -> None:
+        self.folder, self.work, self.team, self.overwrite = folder, folder / WORK, team, overwrite
 
     def check(self, settings: dict[str, Any]) -> bool:
         """Refuses what is not ours, or is of other settings, of those given. True if it is done."""
+        return self.team.from_first(lambda: self._check(settings))
+
+    def _check(self, settings: dict[str, Any]) -> bool:
         free_bytes(self.folder)
         record, begun = read_record(self.folder), read_json(self.work / SETTINGS)
         if self.folder.is_dir() and not (record or begun) and (found := visible(self.folder)):
@@ -75,6 +81,9 @@ class Output:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """A run that fails before it has begun leaves no folder that it made."""
+        if not self.team.is_first:
+            yield
+            return
         is_new = not self.folder.exists()
         with folder_lock(self.folder):
             try:
@@ -85,6 +94,9 @@ class Output:
 
     def begin(self, settings: dict[str, Any]) -> bool:
         """True if it resumes. Work of the same settings is kept, also with `overwrite`."""
+        return self.team.from_first(lambda: self._begin(settings))
+
+    def _begin(self, settings: dict[str, Any]) -> bool:
         self.settings: dict[str, Any] = json.loads(json.dumps(settings))
         resumes: bool = read_json(self.work / SETTINGS) == self.settings
         self.work.mkdir(exist_ok=True)
@@ -101,14 +113,17 @@ class Output:
 
     def remember(self, name: str, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         path = self.work / "kept" / f"{name}.safetensors"
-        if path.exists():
-            return {key: tensor.clone() for key, tensor in load_file(path).items()}
+        if self.team.from_first(path.exists):
+            return self.team.from_first(lambda: {k: t.clone() for k, t in load_file(path).items()})
         made = make()
-        save_tensors(path, made, {"format": "pt"})
+        if self.team.is_first:
+            save_tensors(path, made, {"format": "pt"})
         return made
 
     def finish(self, write: Callable[[Path], object], record: dict[str, Any]) -> None:
         """write(folder) makes the new files, which then take the old ones' place."""
+        if not self.team.is_first:
+            return
         staged = self.work / "model"
         staged.mkdir()
         write(staged)

@@ -9,12 +9,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from . import _engine
-from .corpus import BATCH_TOKENS, CHAT_LENGTH, KV_BYTES, SAMPLE_LENGTH, kv_bytes
+from .corpus import (
+    BATCH_TOKENS,
+    CHAT_LENGTH,
+    SAMPLE_LENGTH,
+    default_tokens,
+    kv_bytes,
+    sequences_at_once,
+)
 from .families import decoder_layers
 from .files import check_room, size_text
 from .options import Options
 from .shrinking import ACTIVATION_BYTES, SURVEY_BATCHES, chosen_layers
-from .survey import count_values, widths_of
+from .survey import count_values
 from .text import context_for
 from .weights import read_block
 
@@ -49,9 +56,9 @@ def room_to_shrink(
     config = model.config.get_text_config()
     blocks = [read_block(model, index) for index in chosen_layers(model.config, options)]
     keep, width = options.keep or 1, config.hidden_size
-    tokens = options.tokens_for(width)
+    tokens = options.tokens or default_tokens(model)
     students = int(4 * keep * sum(map(count_values, blocks)))
-    grams = max(8 * sum(w * w for w in widths_of(block)) for block in blocks)
+    grams = max(8 * sum(w * w for w in block.widths()) for block in blocks)
     # Weights, gradients, two moments, the start, and the best of the mixes so far.
     fitting = grams + int(24 * min(UNEVENNESS * keep, 1) * max(map(count_values, blocks)))
     surveys = 4 * width * width * len(blocks)
@@ -59,7 +66,8 @@ def room_to_shrink(
 
     def needs(on_disk: bool) -> Needs:
         weights = itemsize * _values_held(model, on_disk)
-        return Needs(weights, stages + (0 if on_disk else students), _writing_bytes(model, tokens))
+        working = stages + (0 if on_disk else students)
+        return Needs(weights, working, _writing_bytes(model, tokens, on_disk))
 
     room = _room(needs, max_memory)
     surveyed = min(tokens, SURVEY_BATCHES * BATCH_TOKENS) * (config.num_hidden_layers + 3)
@@ -92,7 +100,7 @@ def room_to_evaluate(
         if baselines:  # Four rounded embeddings, a layer's training, and the blocks that it made.
             made = 0 if on_disk else 2 * _count(decoder_layers(shrunk))
             working += itemsize * (4 * ends + made) + 16 * layer
-        return Needs(itemsize * weights, working, _writing_bytes(teacher, written_tokens))
+        return Needs(itemsize * weights, working, _writing_bytes(teacher, written_tokens, on_disk))
 
     return _room(needs, max_memory)
 
@@ -115,8 +123,11 @@ def _logits_bytes(model: PreTrainedModel, context: int | None) -> int:
     return int(16 * context_for(config, context) * config.vocab_size)
 
 
-def _writing_bytes(model: PreTrainedModel, tokens: int) -> int:
-    return min(KV_BYTES, kv_bytes(model, CHAT_LENGTH) * min(tokens // SAMPLE_LENGTH, 256))
+def _writing_bytes(model: PreTrainedModel, tokens: int, on_disk: bool) -> int:
+    return max(
+        kv_bytes(model, n) * min(tokens // n, sequences_at_once(model, n, on_disk=on_disk))
+        for n in (SAMPLE_LENGTH, CHAT_LENGTH)
+    )
 
 
 def _room(needs_if: Callable[[bool], Needs], max_memory: int | None) -> Room:

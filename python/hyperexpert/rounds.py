@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from . import ranks
 from .corpus import Writer, gather
 from .options import HealOptions
 from .progress import Progress
+from .ranks import everyone
 from .text import split_last_tenth
 
 ROUND_TOKENS = 65_536
@@ -63,12 +63,13 @@ class Rounds:
 
     def starting_at(self, first: int) -> Iterator[tuple[int, list[Tensor]]]:
         """Each round's number and windows. The processes write a round each, at the same time."""
-        for start in range(first, self.count, ranks.count()):
-            number, own = start + ranks.rank(), []
+        team = everyone()
+        for start in range(first, self.count, team.count):
+            number, own = start + team.rank, []
             if number < self.count:
                 documents = dealt(self.documents, number, self.count)
                 own = self._windows(f"round {number}", documents, ceil(self.tokens / self.count))
-            yield from zip(range(start, self.count), ranks.from_each(own), strict=False)
+            yield from zip(range(start, self.count), team.from_each(own), strict=False)
 
     def batches(self, windows: Sequence[Tensor], stage: int) -> list[Tensor]:
         """In an order of this stage's own."""

@@ -13,6 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
+CACHED_LOGITS = 1 << 18  # As many as a CPU's cache holds through a softmax.
+
 
 class _ReservedLayer(DynamicLayer):
     """Keys and values in memory reserved once. The stock layer copies them all at each token."""
@@ -37,11 +39,22 @@ class _ReservedLayer(DynamicLayer):
 
 def draw(logits: Tensor, random: torch.Generator) -> Tensor:
     """A token for each row. torch.multinomial would draw a random number for every logit."""
+    return _draw_at(logits, torch.rand(len(logits), 1, generator=random))
+
+
+def _draw_at(logits: Tensor, places: Tensor) -> Tensor:
+    """At places [rows, 1] in [0, 1) along each row's cumulative distribution."""
+    places = places.to(logits.device)
+    rows = max(CACHED_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(logits)
+    return torch.cat([*map(_tokens_at, torch.split(logits, rows), torch.split(places, rows))])
+
+
+def _tokens_at(logits: Tensor, places: Tensor) -> Tensor:
     totals = logits.float().softmax(-1).cumsum_(-1)
     if not totals[:, -1].isfinite().all():
         raise ValueError(f"the model's predictions are not finite in {logits.dtype}")
-    places = torch.rand(len(totals), 1, generator=random).to(totals.device) * totals[:, -1:]
-    return torch.searchsorted(totals, places)[:, 0].clamp_(max=totals.shape[1] - 1)
+    found = torch.searchsorted(totals, places * totals[:, -1:])
+    return found[:, 0].clamp_(max=totals.shape[1] - 1)
 
 
 @torch.no_grad()
@@ -53,20 +66,23 @@ def continuations(
     banned: Sequence[int],
     random: torch.Generator,
     on_step: Callable[[], object] = lambda: None,
+    share: slice = slice(None),
 ) -> Tensor:
-    """[openings, length]: each opening, and what the model writes after it."""
+    """[openings, length]: each opening, and what the model writes after it. A share of the rows
+    gets the draws that it would among all."""
     ids = torch.full((len(openings), length), -1)
     for row, opening in zip(ids, openings, strict=True):
         row[: len(opening)] = torch.tensor(opening[:length])
-    ids, temperatures = ids.to(model.device), temperatures.to(model.device)
+    ids, temperatures = ids[share].to(model.device), temperatures[share].to(model.device)
     depth = model.config.get_text_config().num_hidden_layers
     renamed = "cache" in inspect.signature(model.forward).parameters  # Within transformers 5.
     cache = Cache(layers=[_ReservedLayer(length) for _ in range(depth)])
     options = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
-    for time in range(1, length):
+    for time in range(1, length if len(ids) else 0):
         logits = model(ids[:, time - 1 : time], **options).logits[:, 0]
         logits[:, list(banned)] = -torch.inf
-        drawn = draw(logits.div_(temperatures[:, None]), random)
+        places = torch.rand(len(openings), 1, generator=random)[share]
+        drawn = _draw_at(logits.div_(temperatures[:, None]), places)
         ids[:, time] = drawn.where(ids[:, time] < 0, ids[:, time])
         on_step()
     return ids.cpu()

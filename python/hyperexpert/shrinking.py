@@ -23,7 +23,7 @@ from .budget import (
     widths_for,
 )
 from .check import check_family
-from .corpus import Corpus, Remember, Writer, count_tokens, forget, gather
+from .corpus import Corpus, Remember, Writer, count_tokens, default_tokens, forget, gather
 from .families import check_layer
 from .fitting import fit_in_order
 from .folder import make_saveable
@@ -32,11 +32,12 @@ from .measures import Agreement
 from .options import Options
 from .portable import make_portable
 from .progress import Progress
+from .ranks import ALONE, Team
 from .residence import resident
 from .running import cast_parameters, running
 from .streaming import fill_portable
 from .students import DEFAULT_MIXES, Mix, Students, Trial
-from .survey import count_values, outline, pack, survey, unpack, widths_of
+from .survey import count_values, outline, pack, survey, unpack
 from .teacher import teacher_of
 from .text import context_for, read_documents
 from .weights import read_block
@@ -55,6 +56,7 @@ class Workspace:
     store: Store = field(default_factory=lambda: Store(ACTIVATION_BYTES))
     progress: Progress = field(default_factory=Progress)
     remember: Remember = forget
+    team: Team = ALONE  # Each process writes, and takes through the layers, its share of the text.
 
 
 @dataclass(frozen=True)
@@ -127,10 +129,11 @@ def shrink_model(
     teacher, config = teacher_of(model), model.config.get_text_config()
     with running(model, compute_dtype):
         probe = torch.tensor([tokenizer.encode("the family of this model is checked first")])
-        check_family(model, probe[:, : context_for(config, None)], layers)
+        check_family(model, probe[:, : context_for(config, None)])
         with space.progress.timing("writing text"):
-            writer = Writer(model, tokenizer, options.seed, space.progress, space.remember)
-            tokens = options.tokens_for(config.hidden_size)
+            shared = space.progress, space.remember, space.team
+            writer = Writer(model, tokenizer, options.seed, *shared)
+            tokens = options.tokens or default_tokens(model)
             corpus = gather(writer, documents, tokens, options.own_share)
         with space.progress.timing("surveying"):
             surveys = _surveys(model, corpus, layers, options.seed, space)
@@ -158,9 +161,8 @@ def _surveys(
     model: PreTrainedModel, corpus: Corpus, layers: list[int], seed: int, space: Workspace
 ) -> Surveys:
     sample = corpus.training[:SURVEY_BATCHES]
-    packed = space.remember(
-        "survey", lambda: pack(survey(model, sample, layers, space.store, seed, space.progress))
-    )
+    measure = partial(survey, model, sample, layers, space.store, seed, space.progress)
+    packed = space.remember("survey", lambda: space.team.from_first(lambda: pack(measure())))
     return {index: unpack(packed, index) for index in layers}
 
 
@@ -189,9 +191,10 @@ def _attempt(
         stored_dtype,
         space.progress,
         remember,
+        space.team,
     )
-    held_out = fit_in_order(model, corpus, cut, students, space.store, space.progress).held_out
-    return Attempt(keep, students.made, students.trials, held_out)
+    fitted = fit_in_order(model, corpus, cut, students, space.store, space.progress, space.team)
+    return Attempt(keep, students.made, students.trials, fitted.held_out)
 
 
 def _smallest_within(
@@ -254,5 +257,5 @@ def _sizes(block: Block) -> Record:
     return {
         "parameters": count_values(block),
         "per_token": block.parameters_per_token(),
-        "widths": widths_of(block),
+        "widths": block.widths(),
     }

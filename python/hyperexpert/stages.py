@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from . import _engine, ranks
+from . import _engine
 from .card import Record
 from .corpus import count_tokens
 from .files import check_room, save_tensors, size_text
@@ -18,6 +18,7 @@ from .layers import replacements
 from .options import HealOptions
 from .output import Output
 from .progress import Progress
+from .ranks import everyone
 from .rounds import Rounds
 from .running import running
 from .survey import count_values
@@ -56,7 +57,7 @@ def heal_model(
     earlier = record.get("healing", [])
     rounds = Rounds(teacher, tokenizer, documents, options, len(earlier))
     with running(teacher, compute_dtype):
-        held_out = ranks.from_first(lambda: _held_out(rounds, output))
+        held_out = _held_out(rounds, output)
     layers, stages = _shrunk_layers(model, record), rounds.count * options.passes
     checkpoint = output.work / "kept" / "healing.safetensors"
     with healing(model, teacher, held_out, layers, options.lr, compute_dtype) as healer:
@@ -74,7 +75,7 @@ def heal_model(
                         advance(1 / len(batches))
                     history[stage, 0], history[stage, 1] = count_tokens(batches), healer.review()
                     state = healer.state() | {"history": history.nan_to_num(-1, -1)}
-                    if ranks.rank() == 0 and all(t.isfinite().all() for t in state.values()):
+                    if everyone().is_first and all(t.isfinite().all() for t in state.values()):
                         save_tensors(checkpoint, state, {"format": "pt"})
                     progress.say(
                         f"stage {stage + 1} of {stages}: held-out KL {history[stage, 1]:.4f}, "
@@ -101,15 +102,16 @@ def _shrunk_layers(model: PreTrainedModel, record: Record) -> list[int]:
 
 
 def _held_out(rounds: Rounds, output: Output) -> list[Tensor]:
-    kept = output.remember(
-        "healing_held_out", lambda: {str(n): ids for n, ids in enumerate(rounds.held_out())}
-    )
+    def make() -> dict[str, Tensor]:
+        return {str(n): ids for n, ids in enumerate(everyone().from_first(rounds.held_out))}
+
+    kept = output.remember("healing_held_out", make)
     return [kept[str(n)] for n in range(len(kept))]
 
 
 def _restore(state: dict[str, Tensor], checkpoint: Path, model: PreTrainedModel) -> None:
     """From the checkpoint, if there is one. A new one is written beside it, and then the model."""
-    if ranks.rank() == 0:
+    if everyone().is_first:
         copies = 1 if checkpoint.exists() else 2
         sizes = [sum(t.nbytes for t in group) for group in (state.values(), model.parameters())]
         check_room(checkpoint.parent, copies * sizes[0] + sizes[1], "healing")
@@ -117,4 +119,4 @@ def _restore(state: dict[str, Tensor], checkpoint: Path, model: PreTrainedModel)
             with safe_open(checkpoint, "pt") as saved:
                 for name, tensor in state.items():
                     tensor.copy_(saved.get_tensor(name))
-    ranks.copy_from_first(state.values())
+    everyone().copy_from_first(state.values())

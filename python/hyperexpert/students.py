@@ -10,12 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from . import _engine
+from .activations import Pairs
 from .block import Block
 from .budget import multiple_for
 from .corpus import Remember
 from .engine import Array, array, arrays, tensors
 from .options import Options
 from .progress import Progress
+from .ranks import ALONE, Team
 from .running import cast_parameters
 from .survey import Survey
 from .weights import read_block
@@ -59,18 +61,24 @@ class Students:
         stored_dtype: torch.dtype,
         progress: Progress,
         remember: Remember,
+        team: Team = ALONE,
     ) -> None:
         self.model, self.surveys, self.widths, self.mixes = model, surveys, widths, mixes
         self.passes, self.seed, self.stored_dtype = options.passes, options.seed, stored_dtype
-        self.progress, self.remember = progress, remember
+        self.progress, self.remember, self.team = progress, remember, team
         self.made: dict[int, Block] = {}
         self.trials: dict[int, list[Trial]] = {}
 
     def __call__(
-        self, index: int, cache: Callable[[], _engine.Cache], on_step: Callable[[int, int], object]
+        self, index: int, capture: Callable[[], Pairs], on_step: Callable[[int, int], object]
     ) -> Block:
         teacher = read_block(self.model, index)
-        state = self.remember(f"layer_{index}", lambda: self._fit(index, teacher, cache(), on_step))
+
+        def make() -> dict[str, Tensor]:
+            pairs = capture()
+            return self.team.from_first(lambda: self._fit(index, teacher, pairs.cache(), on_step))
+
+        state = self.remember(f"layer_{index}", make)
         rows = state.pop(FIGURES).tolist()
         self.trials[index] = [Trial(Mix(*row[:2]), *row[2:]) for row in rows]
         student = self.made[index] = Block(teacher.form, state).requires_grad_(False)

@@ -16,6 +16,7 @@ from .activations import Pairs, Shelf, Store
 from .block import Block
 from .engine import array, arrays
 from .families import decoder_layers
+from .kernels import blocks_on_engine
 from .layers import tap
 from .progress import Progress
 from .residence import resident
@@ -50,19 +51,11 @@ def count_values(block: torch.nn.Module) -> int:
     return sum(tensor.numel() for tensor in block.state_dict().values())
 
 
-def widths_of(block: Block) -> list[int]:
-    """Of the base, and then of each expert; 0 where one is absent."""
-    experts = range(0 if block.router is None else len(block.router.weight))
-    state = block.state_dict()
-    names = ("base", *(f"experts.{number}" for number in experts))
-    return [len(state.get(f"{name}.up.weight", ())) for name in names]
-
-
 def outline(block: Block) -> Survey:
     """What the block's shapes alone say: its sizes, and no costs."""
     state = block.state_dict()
     costs = []
-    for number, width in enumerate(widths_of(block)):
+    for number, width in enumerate(block.widths()):
         prefix = f"experts.{number - 1}." if number else "base."
         own = (t for n, t in state.items() if n.startswith(prefix) and not n.endswith("down.bias"))
         per_neuron = sum(tensor.numel() for tensor in own) // max(width, 1)
@@ -112,7 +105,7 @@ def survey(
                 inputs[index] = Shelf(stack.enter_context(store.place(size)))
                 for number in range(len(batches)):
                     inputs[index][number] = walk.hidden[number]
-            with resident(model, index):
+            with resident(model, index), blocks_on_engine(model, [index]):
                 walk.step_all(index)
             advance(1)
         _start_gradients(walk, seed)

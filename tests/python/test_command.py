@@ -83,7 +83,7 @@ def page_text(folder):
     return "".join(ElementTree.parse(folder / "report.html").getroot().itertext())
 
 
-def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path):
+def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path, monkeypatch):
     flags = ["shrink", teacher, "--keep", "0.6", "--generator", "0.1", "--out", "out"]
     done = subprocess.run(
         [sys.executable, "-m", "hyperexpert", *flags],
@@ -104,6 +104,8 @@ def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path):
 
     subprocess.run([sys.executable, "-I", "-c", STRANGER], cwd=tmp_path, check=True)
     ids, logits = torch.load(tmp_path / "answer.pt")
+    torch.testing.assert_close(load_folder(out)(ids).logits, logits)
+    monkeypatch.setattr("hyperexpert.block.linear", torch.nn.functional.linear)
     assert torch.equal(load_folder(out)(ids).logits, logits)
     assert weights(tmp_path / "again") == weights(out)
 

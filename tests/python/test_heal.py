@@ -188,7 +188,7 @@ def test_a_killed_run_resumes_to_the_same_bits(shrunk, healed, teacher, tmp_path
     assert contents(tmp_path) == contents(healed)
 
 
-def test_two_processes_give_the_result_of_one(shrunk, healed, teacher, tmp_path):
+def in_two_processes(tmp_path, flags):
     (tmp_path / "program.py").write_text(PROGRAM)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -197,7 +197,7 @@ def test_two_processes_give_the_result_of_one(shrunk, healed, teacher, tmp_path)
     )
     loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     done = subprocess.run(
-        [sys.executable, *launch.split(), "program.py", *arguments(shrunk, teacher, "out")],
+        [sys.executable, *launch.split(), "program.py", *flags],
         env=os.environ | loopback | {"PYTHONPATH": str(ROOT / "python"), "OMP_NUM_THREADS": "1"},
         cwd=tmp_path,
         capture_output=True,
@@ -205,9 +205,24 @@ def test_two_processes_give_the_result_of_one(shrunk, healed, teacher, tmp_path)
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Healing trained") == 1
+    return done.stdout
+
+
+def test_two_processes_give_the_result_of_one(shrunk, healed, teacher, tmp_path):
+    printed = in_two_processes(tmp_path, arguments(shrunk, teacher, "out"))
+    assert printed.count("Healing trained") == 1
     assert weights(tmp_path / "out") != weights(healed)  # The sums were split.
     torch.testing.assert_close(tensors(tmp_path / "out"), tensors(healed), rtol=1e-4, atol=1e-5)
+
+
+def test_two_processes_shrink_and_heal_as_one_does(tmp_path, monkeypatch):
+    teacher = teacher_in(tmp_path / "teacher")
+    flags = ["shrink", teacher, "--keep", "0.5", "--tokens", "3000", "--heal", "512", "--out"]
+    assert in_two_processes(tmp_path, [*flags, "two"]).count("Report:") == 1
+    monkeypatch.setattr(rounds, "ROUND_TOKENS", ROUND_TOKENS)
+    main([*flags, str(tmp_path / "one")])
+    one, two = tensors(tmp_path / "one"), tensors(tmp_path / "two")
+    torch.testing.assert_close(two, one, rtol=1e-4, atol=1e-5)
 
 
 def test_a_portable_folder_heals_on_the_users_text_in_one_command_or_two(teacher, text, tmp_path):

@@ -7,12 +7,10 @@ import hyperexpert
 import pytest
 import torch
 import transformers as hf
-from hyperexpert import _engine
 from hyperexpert.block import Block
 from hyperexpert.corpus import Writer, gather, windows_of
-from hyperexpert.engine import array, arrays
 from hyperexpert.folder import load_folder
-from hyperexpert.kernels import EngineKernels
+from hyperexpert.kernels import EngineBlock, EngineKernels
 from hyperexpert.layers import replacements
 from hyperexpert.progress import Progress
 from hyperexpert.weights import read_block
@@ -50,8 +48,7 @@ def test_the_engine_computes_each_familys_block(name):
     generator["g_v.weight"] = torch.randn(WIDTH * 2, 5) / 4
     state = {k: t for k, t in halved(teacher).state_dict().items() if "experts.1." not in k}
     for block in (teacher, Block(teacher.form, state | generator)):
-        change = torch.from_numpy(_engine.apply(block.form, arrays(block), array(x)))
-        assert_close(change, block(x).detach(), rtol=1e-4, atol=1e-4)
+        assert_close(EngineBlock(block)(x), block(x).detach(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -88,7 +85,7 @@ def test_the_engines_kernels_give_pytorchs_logits_and_gradients(model):
 def test_training_helps_and_the_record_tells_the_truth(name, tokenizer):
     teacher = tiny_model(name)
     text = "".join(random.Random(0).choices(VOCABULARY[4:], k=5000))
-    options = {"documents": text, "own_share": 0, "quiet": True}
+    options = {"documents": text, "own_share": 0, "tokens": 4096, "quiet": True}
     refitted, trained = (
         hyperexpert.shrink(copy.deepcopy(teacher), tokenizer, 0.5, passes=passes, **options)
         for passes in (0, 8)
@@ -96,7 +93,7 @@ def test_training_helps_and_the_record_tells_the_truth(name, tokenizer):
     fresh = torch.randint(4, 40, (32, 16), generator=torch.Generator().manual_seed(5))
     fresh[:, 0] = 2
     assert kl_between(teacher, trained, [fresh]) < 0.9 * kl_between(teacher, refitted, [fresh])
-    held_out = gather(Writer(teacher, tokenizer, 0, Progress()), [text], 256 * WIDTH, 0).held_out
+    held_out = gather(Writer(teacher, tokenizer, 0, Progress()), [text], 4096, 0).held_out
     recorded = trained.shrink_record["held_out"]["kl"]
     assert recorded == pytest.approx(kl_between(teacher, trained, held_out), rel=1e-3)
 
