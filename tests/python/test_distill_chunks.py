@@ -5,9 +5,9 @@ import signal
 import pytest
 import torch
 from check_expert import read_result
+from distill_runs import SMALL, block, distill, interrupt, logged_step, write_cache
 from safetensors.torch import load_file, save_file
 from test_distill import DISTILL
-from test_distill_program import SMALL, block, distill, interrupt, logged_step, write_cache
 from torch.nn.functional import gelu
 
 pytestmark = pytest.mark.skipif(not DISTILL.exists(), reason=f"{DISTILL} is not built")

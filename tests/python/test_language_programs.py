@@ -13,11 +13,11 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from distill_runs import ENVIRONMENT, contents, logged_step
 from micro_deepseek import Config, MicroDeepSeek
 from safetensors import safe_open
 from safetensors.torch import load_file, load_model
 from test_distill import DISTILL
-from test_distill_program import ENVIRONMENT, contents, logged_step
 
 pytestmark = pytest.mark.skipif(not DISTILL.exists(), reason=f"{DISTILL} is not built")
 

@@ -11,11 +11,11 @@ import time
 
 import pytest
 import torch
+from distill_runs import ENVIRONMENT, command, contents, distill, interrupt, logged_step
 from hyperexpert.runs import finished_layers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_distill import DISTILL
-from test_distill_program import ENVIRONMENT, command, contents, distill, interrupt, logged_step
 from test_language_programs import cross_entropies, run
 from test_stored_runs import RUNS
 
