@@ -94,6 +94,8 @@ def _document(record: Any, tokenizer: PreTrainedTokenizerBase) -> str:
         raise ValueError('"messages" must list objects with the strings "role" and "content"')
     if not tokenizer.chat_template:
         raise ValueError('it has "messages", but the model has no chat template: give "text"')
+    # Templates compare roles exactly, and most print one that they do not know.
+    messages = [message | {"role": message["role"].strip().lower()} for message in messages]
     return str(tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False))
 
 

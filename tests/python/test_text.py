@@ -51,6 +51,11 @@ def test_a_bad_record_is_named_by_file_and_line(tokenizer, tmp_path, line, messa
         read_documents([tmp_path / "a.jsonl"], tokenizer)
 
 
+def test_a_role_may_have_capitals_and_spaces(tokenizer, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"messages": [{"role": " User ", "content": "Hi"}]}')
+    assert read_documents([tmp_path / "a.jsonl"], tokenizer) == ["<bos>user Hi<eos>"]
+
+
 def test_records_are_never_read_as_raw_text(tokenizer, tmp_path):
     tokenizer.chat_template = None
     for name, message in {"a.json": r"Name it \.jsonl", "a.jsonl": "no chat template"}.items():
