@@ -78,6 +78,18 @@ BOOST_AUTO_TEST_CASE(the_linear_map_finds_an_affine_block_and_saves_as_an_expert
   BOOST_TEST(support::relative_error(map.as_expert()(x), y) < 1e-5);
 }
 
+BOOST_AUTO_TEST_CASE(a_few_huge_outputs_do_not_decide_the_linear_map) {
+  constexpr Index d = 8;
+  const Matrix x = hx::randn<B, float>({2000, d}, rng);
+  const Matrix y = table(2000, d, [&](Index row, Index i) {
+    return row % 200 == 0 ? 1e4F : x.data()[row * d + i] + x.data()[row * d + (i + 1) % d];
+  });
+  const hx::Cache source = cache(x, y);
+  const hx::detail::LinearMap<B> map(source, hx::Scaling(source), all_rows(2000));
+  const auto change = [&](const hx::Tokens& tokens) { return map.change(tokens); };
+  BOOST_TEST(hx::measure_errors(source, all_rows(2000), change).median < 1e-4);
+}
+
 BOOST_AUTO_TEST_CASE(a_budget_goes_where_it_gains_most_and_is_never_passed) {
   const hx::DistillOptions options{.budget = 30'000};
   const hx::detail::BudgetRange range(16, 3, options);

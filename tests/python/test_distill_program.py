@@ -125,7 +125,10 @@ def test_a_sweep_equals_separate_runs_and_saves_its_baselines(cache, tmp_path, o
     for begin, end in result["held_out_rows"]:
         held[begin:end] = True
     features = torch.cat([x, torch.ones(len(x), 1)], 1)
-    weights = torch.linalg.lstsq(features[~held], (y - x)[~held]).solution
+    energy, change = (side.square().sum(1, keepdim=True) for side in (y, y - x))
+    typical = energy[~held].quantile(0.5)
+    roots = ((energy / typical).clamp(1 / 8, 4) * (change / typical / 4).clamp(min=1)).rsqrt()
+    weights = torch.linalg.lstsq((roots * features)[~held], (roots * (y - x))[~held]).solution
     pooled = (features @ weights - (y - x))[held].square().sum() / (y - x)[held].square().sum()
     assert result["linear"]["pooled"] == pytest.approx(float(pooled), 1e-4)
 

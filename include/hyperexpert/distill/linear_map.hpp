@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -9,7 +10,8 @@
 
 namespace hyperexpert::detail {
 
-/// The yardstick for a student: y − x ≈ (x ⊙ input − center) W + bias, by least squares.
+/// The yardstick for a student: y − x ≈ (x ⊙ input − center) W + bias, by least squares with the
+/// loss's weight for each token.
 template <class B>
 class LinearMap {
  public:
@@ -24,7 +26,7 @@ class LinearMap {
     const Index width = 2 * d_ + 1;
     Tensor<B, float> sums({d_ + 1, width});
     reader.for_each_piece(rows, 1024, [&](const Tokens& tokens, std::size_t /*first*/) {
-      const Tensor<B, float> table = copy_to<B>(features_and_changes(tokens));
+      const Tensor<B, float> table = copy_to<B>(weighted_rows(tokens, scaling.weight));
       multiply_matrices<B>(
           Product<float>{d_ + 1, width, tokens.rows, transposed(table.data(), width),
                          matrix(table.data(), width), sums.mutable_data(), width, sums.data()});
@@ -66,6 +68,19 @@ class LinearMap {
     const auto x = tokens.table(tokens.x);
     as_mutable_eigen(table).leftCols(d_) = (x.rowwise() * input_).rowwise() - center_;
     as_mutable_eigen(table).rightCols(d_) = tokens.table(tokens.y) - x;
+    return table;
+  }
+
+  /// The loss bounds the weight of a huge token from below. No linear map can make a huge change
+  /// for one token and not for others, so here the weight goes on falling with the change.
+  Table weighted_rows(const Tokens& tokens, const TokenWeight& weight) const {
+    Table table = features_and_changes(tokens);
+    auto rows = as_mutable_eigen(table);
+    for (Index row = 0; row < tokens.rows; ++row) {
+      const float energy = tokens.table(tokens.y).row(row).square().sum();
+      const float excess = rows.row(row).tail(d_).squaredNorm() / (4 * weight.typical);
+      rows.row(row) *= std::sqrt(weight(energy) / weight.factor / std::max(excess, 1.0F));
+    }
     return table;
   }
 
