@@ -17,7 +17,8 @@ struct RefineOptions {
   double passes = 2;  // over the cache's training rows
   Index batch = 512;  // tokens that a dense MLP sees in a step; an MoE block takes more
   /// The peak rate, relative to each tensor's RMS, for a student that is no better than no block.
-  /// It falls with the root of the student's error, so that a good start is not shaken apart.
+  /// It falls with the root of the student's error, so that a good start is not shaken apart. An
+  /// MoE block takes as little as a third of it.
   double lr = 0.045;
   std::uint64_t seed = 0;
 };
@@ -84,7 +85,9 @@ Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const Predic
 
   NamedTensors<B, T> start = student.tensors();
   for (auto& entry : start) entry.second = entry.second.clone();
-  FitOptions plan{steps, batch, options.lr * std::sqrt(std::min(kl.before / kl.without, 1.0)),
+  // An expert sees few tokens for its size. At a dense block's rate, granite's get worse.
+  const double lr = options.lr / static_cast<double>(std::min<Index>(spread, 3));
+  FitOptions plan{steps, batch, lr * std::sqrt(std::min(kl.before / kl.without, 1.0)),
                   options.seed};
   plan.optimizer.eps = 1e-14;
   plan.optimizer.groups = detail::relative_rates(student);
