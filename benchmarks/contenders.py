@@ -71,6 +71,9 @@ class Machine:
     def ours(self, flags: str) -> Timing:
         return self._time([self.build / "benchmarks/bench"], flags, None)
 
+    def students(self, flags: str) -> Timing:
+        return self._time([sys.executable, HERE / "students.py"], flags, None)
+
     def pytorch(self, flags: str) -> Timing | None:
         """None if three iterations take longer than the patience, as emulated bf16 can."""
         try:

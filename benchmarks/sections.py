@@ -21,9 +21,9 @@ def parameters(c: int) -> int:
     return (D + 1) * (c + B) + D * (2 * R * c + B + 1)
 
 
-def step_flops(c: int, tokens: int = TOKENS) -> float:
+def step_flops(c: int, d: int = D, b: int = B) -> float:
     """The generators' five products, the encoder's and b_fc's two each, and b_proj's three."""
-    return 2.0 * tokens * D * (5 * R * c + 2 * c + 5 * B)
+    return 2.0 * TOKENS * d * (5 * R * c + 2 * c + 5 * b)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Race:
     limit: str = ""  # the key of the machine's limit that bounds this work
     amount: float = 0  # of work in an iteration, in that limit's unit
     try_compile: bool = False
+    in_package: bool = False  # whether students.py times both sides, and not bench and peer.py
 
     def run(self, machine: Machine) -> Row:
         """A shared machine's speed drifts, so we, the limit and the peer are measured in turn."""
@@ -42,12 +43,14 @@ class Race:
         eager = f"{self.flags} {self.peer_flags}"
         variants = [eager, f"{eager} --compile"] if self.try_compile else [eager]
         peers = {flags: Timing() for flags in variants}
+        time_ours = machine.students if self.in_package else machine.ours
+        time_peer = machine.students if self.in_package else machine.pytorch
         for _ in range(machine.rounds):
-            ours.add(machine.ours(self.flags))
+            ours.add(time_ours(self.flags))
             if self.limit:
                 limits.append(machine.limits()[self.limit])
             for flags, timing in peers.items():
-                timing.add(machine.pytorch(flags) or Timing())
+                timing.add(time_peer(flags) or Timing())
             # Only the fastest peer that finished goes on.
             finished = [item for item in peers.items() if item[1].seconds]
             peers = dict(sorted(finished, key=lambda item: item[1].median)[:1])
@@ -84,6 +87,24 @@ def token(dtype: str, size: int) -> Race:
     name = f"one token, c={FLAGSHIP}, {dtype}"
     flags = f"expert-token --c {FLAGSHIP} --dtype {dtype}"
     return Race(name, flags, limit="read", amount=size * parameters(FLAGSHIP))
+
+
+def in_package(name: str, flags: str, flops: float) -> Race:
+    return Race(name, flags, "--pytorch", "fp32", flops, in_package=True)
+
+
+def student(name: str, d: int, width: int, tokens: int, experts: int = 0, top_k: int = 1) -> Race:
+    """An MLP has three products forward and four back, and the loss has one with M."""
+    flags = f"student-step --d {d} --width {width} --tokens {tokens}"
+    flags += f" --experts {experts} --top-k {top_k}" if experts else ""
+    return in_package(name, flags, 2.0 * tokens * d * (7 * top_k * width + d))
+
+
+def choosing(machine: Machine) -> Iterator[Row]:
+    for d, width in ((576, 1536), (4096, 14_336)):
+        timing = machine.students(f"choose --d {d} --width {width} --tokens 1024")
+        row = {"width": width, "d": d, "seconds": timing.median, "MB": timing.peak_bytes / 1e6}
+        yield row | {"TFLOP at peak in that time": timing.median * machine.limits()["fp32"] / 1e12}
 
 
 def races(*entries: Race) -> Callable[[Machine], Iterator[Row]]:
@@ -183,6 +204,17 @@ SECTIONS: dict[str, Callable[[Machine], Iterator[Row]]] = {
         Race("120 tokens, against no cache", "model-generate"),
         Race("120 tokens, against a KV cache", "model-generate", "--cache"),
     ),
+    "students": races(
+        student("gated step, SmolLM2 at 0.75", 576, 1152, TOKENS),
+        student("MoE step, granite at 0.33", 1024, 160, 2 * TOKENS, experts=32, top_k=8),
+        in_package("Gram matrix, width 1,536", "gram --width 1536 --tokens 1024", 1024 * 1536**2),
+        in_package(
+            "an expert's step from PyTorch",
+            "module-step --d 768 --width 256",
+            step_flops(256, d=768, b=256),
+        ),
+    ),
+    "choosing": choosing,
     "without-avx512": without_avx512,
     "memory": memory,
     "tokens": growth("tokens", "expert-step --tokens", [1, 8, 64, 512, 5120]),

@@ -3,6 +3,7 @@ import json
 import make_golden
 import peer
 import pytest
+import students
 import torch
 from hyper_expert import GemmaHyperExpert, load_expert
 from micro_deepseek import Config, MicroDeepSeek, MoEFeedForward
@@ -80,3 +81,20 @@ def test_the_peer_prints_one_line_of_json(capsys, monkeypatch, work, dtype):
     result = json.loads(capsys.readouterr().out)
     assert list(result) == ["seconds", "peak_bytes", "version"]
     assert len(result["seconds"]) == 2
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "choose",
+        *(
+            f"{work} {side}"
+            for work in ("student-step", "student-step --experts 8", "gram", "module-step")
+            for side in ("", "--pytorch")
+        ),
+    ],
+)
+def test_the_students_benchmark_times_both_sides(capsys, work):
+    students.main(f"{work} --d 12 --width 8 --tokens 16 --threads 1 --seconds 0".split())
+    result = json.loads(capsys.readouterr().out)
+    assert len(result["seconds"]) == (1 if work == "choose" else 2)
