@@ -1,4 +1,4 @@
-"""Prints the KL of several shrunk folders, each beside activation-aware pruning, on several texts.
+"""Prints the KL of several shrunk folders on several texts, beside pruning and dropped experts.
 
 It gives what `hyperexpert evaluate --baselines` does for one folder and one text, at less cost. If
 the teacher has a chat template, one more text is its own greedy answers to a few questions.
@@ -16,7 +16,6 @@ from hyperexpert.baselines import make_baselines
 from hyperexpert.card import total
 from hyperexpert.corpus import Writer, count_tokens
 from hyperexpert.evaluation import as_it_is, measure, text_batches, with_blocks
-from hyperexpert.layers import replacements
 from hyperexpert.output import read_record
 from hyperexpert.progress import Progress
 from hyperexpert.running import cast_parameters, running
@@ -25,11 +24,12 @@ from hyperexpert.scripts.program import positive, run
 from hyperexpert.shrinking import ACTIVATION_BYTES
 from hyperexpert.teacher import load_model
 from hyperexpert.text import read_documents, tokenize
+from hyperexpert.weights import read_block
 from torch import Tensor
 from transformers import AutoTokenizer
 
 CALIBRATION_TOKENS, CHAT_TOKENS = 16_384, 160
-PRUNING = "activation-aware pruning"
+BASELINES = ("activation-aware pruning", "experts dropped")  # How their names begin.
 QUESTIONS = (
     "Why is the sky blue?",
     "How do I boil an egg?",
@@ -78,14 +78,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         writer = Writer(model, tokenizer, 0, progress, partial(kept_in, flags.work))
         sample = corpus_for(Method(), writer, CALIBRATION_TOKENS).training
         for folder in flags.folders:
-            record, blocks = read_record(folder), replacements(load_model(folder))
-            for block in blocks.values():
-                cast_parameters(block, model.dtype)
-            keep = total(record, "student", "parameters") / total(record, "teacher", "parameters")
+            record, shrunk = read_record(folder), load_model(folder)
             layers = record["options"]["layers"]
+            cast_parameters(shrunk, model.dtype)
+            keep = total(record, "student", "parameters") / total(record, "teacher", "parameters")
             made = make_baselines(model, sample, layers, keep, store, progress, from_scratch=False)
-            variants.append(with_blocks(str(folder), teacher, blocks))
-            variants.append(with_blocks("  pruning", teacher, made[PRUNING]))
+            rows = {str(folder): {index: read_block(shrunk, index) for index in layers}}
+            rows |= {f"  {name}": made[name] for name in made if name.startswith(BASELINES)}
+            variants += [with_blocks(name, teacher, blocks) for name, blocks in rows.items()]
         texts = {
             path: text_batches(read_documents([path], tokenizer), writer, positive(tokens), None)
             for path, tokens in flags.text
@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"{name}, {count_tokens(batches):,} tokens: KL, top-1, cross-entropy")
             for row in measure(variants, batches, store, progress):
                 figures = (f"{row[key]:.4f}" for key in ("kl", "top1_agreement", "cross_entropy"))
-                print(f"  {row['name']:<30}", *figures, f"{row['parameters']:,}", flush=True)
+                print(f"  {row['name']:<42}", *figures, f"{row['parameters']:,}", flush=True)
 
 
 if __name__ == "__main__":
