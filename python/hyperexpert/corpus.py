@@ -102,16 +102,20 @@ def windows_of(
 
 
 def kv_bytes(model: PreTrainedModel, length: int) -> int:
-    """About the size of one sequence's keys and values."""
-    config = model.config.get_text_config()
-    heads = config.num_attention_heads
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return int(2 * config.num_hidden_layers * width * length * model.dtype.itemsize)
+    """About the size of one sequence's keys and values. Gemma 4's layers differ in their heads."""
+    values = 0
+    for layer in model.config.get_text_config().per_layer_config:
+        heads = layer.num_attention_heads
+        width = max(getattr(layer, "head_dim", None) or 0, layer.hidden_size // heads)
+        values += 2 * width * (getattr(layer, "num_key_value_heads", None) or heads)
+    return int(values * length * model.dtype.itemsize)
 
 
 def sequences_at_once(model: PreTrainedModel, length: int, *, on_disk: bool) -> int:
-    """Each step reads all the weights, so a larger model takes more memory to share that over."""
-    room = max(KV_BYTES, 0 if on_disk else model.num_parameters() * model.dtype.itemsize // 2)
+    """Each step reads all the weights, so a larger model takes more memory to share that over: half
+    of its own size or, from disk, that of two layers, which fitting one needs anyway."""
+    weights = model.num_parameters() * model.dtype.itemsize
+    room = max(KV_BYTES, 2 * weights // len(decoder_layers(model)) if on_disk else weights // 2)
     return max(1, min(room // kv_bytes(model, length), MOST_SEQUENCES))
 
 
@@ -182,8 +186,13 @@ class Writer:
                 ids = continuations(model, own, length, heat, banned, draws, step, self.team.share)
             return {"ids": self.team.rejoined(ids)}
 
-        done = [self.remember(f"{kind}_{n}", partial(make, n))["ids"] for n in range(count)]
-        return torch.cat([torch.empty(0, length, dtype=torch.long), *done])
+        def make_all() -> dict[str, Tensor]:
+            done = (self.remember(f"{kind}_{n}_of_{count}", partial(make, n)) for n in range(count))
+            return {"ids": torch.cat([batch["ids"] for batch in done])}
+
+        if not openings:
+            return torch.empty(0, length, dtype=torch.long)
+        return self.remember(kind, make_all)["ids"]  # Whole, since `count` depends on the memory.
 
 
 def gather(writer: Writer, documents: Sequence[str], tokens: int, own_share: float) -> Corpus:

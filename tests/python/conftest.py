@@ -35,6 +35,12 @@ def model(request):
     return tiny_model(request.param)
 
 
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    folder = save_teacher(tiny_model("llama"), tmp_path_factory.mktemp("teacher"))
+    return hf.AutoTokenizer.from_pretrained(folder)
+
+
 @pytest.fixture
 def ids():
     return torch.randint(3, 40, (2, 9), generator=torch.Generator().manual_seed(1))

@@ -14,16 +14,10 @@ from hyperexpert.kernels import EngineBlock, EngineKernels
 from hyperexpert.layers import replacements
 from hyperexpert.progress import Progress
 from hyperexpert.weights import read_block
-from tiny import CONFIGS, LAYERS, VOCABULARY, WIDTH, halved, save_teacher, tiny_model
+from tiny import CONFIGS, LAYERS, VOCABULARY, WIDTH, halved, tiny_model
 from torch.testing import assert_close
 
 QUICK = {"tokens": 512, "passes": 1, "quiet": True}
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    folder = save_teacher(tiny_model("llama"), tmp_path_factory.mktemp("teacher"))
-    return hf.AutoTokenizer.from_pretrained(folder)
 
 
 @torch.no_grad()

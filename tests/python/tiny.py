@@ -53,17 +53,22 @@ DEEPSEEK = LLAMA | {
 }
 
 
-def gemma(per_layer_input=0, moe=True):
+def gemma(per_layer_input=0, moe=True, **others):
+    """As in the real ones, global layers have other heads, and the rest see only a window."""
     return hf.Gemma4TextConfig(
         **LLAMA,
         head_dim=8,
-        global_head_dim=8,
+        global_head_dim=16,
+        num_global_key_value_heads=2,
+        attention_k_eq_v=moe,
+        sliding_window=8,
         hidden_size_per_layer_input=per_layer_input,
         vocab_size_per_layer_input=len(VOCABULARY),
         enable_moe_block=moe,
         num_experts=4,
         top_k_experts=2,
         moe_intermediate_size=8,
+        **others,
     )
 
 
@@ -76,7 +81,12 @@ CONFIGS = {
     "gemma3": lambda: hf.Gemma3TextConfig(**LLAMA, head_dim=8),
     "gemma4": gemma,
     "gemma4-dense": lambda: gemma(moe=False),
-    "gemma4-per-layer-input": lambda: gemma(per_layer_input=4),
+    "gemma4-per-layer-input": lambda: gemma(
+        per_layer_input=4,
+        layer_types=["sliding_attention", "full_attention", "full_attention"],
+        num_kv_shared_layers=1,
+        use_double_wide_mlp=True,
+    ),
     "gemma4-multimodal": lambda: hf.Gemma4Config(text_config=gemma()),
     "gpt2": lambda: hf.GPT2Config(**COMMON),
     "gpt-neox": lambda: hf.GPTNeoXConfig(**COMMON, intermediate_size=24),
