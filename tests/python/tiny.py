@@ -77,8 +77,8 @@ CONFIGS = {
     "deepseek-v2-greedy": lambda: hf.DeepseekV2Config(**DEEPSEEK, topk_method="greedy"),
     "deepseek-v3": lambda: hf.DeepseekV3Config(**DEEPSEEK),
     "gemma": lambda: hf.GemmaConfig(**LLAMA, head_dim=8),
-    "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=8),
-    "gemma3": lambda: hf.Gemma3TextConfig(**LLAMA, head_dim=8),
+    "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=8, sliding_window=8),
+    "gemma3": lambda: hf.Gemma3TextConfig(**LLAMA, head_dim=8, sliding_window=8),
     "gemma4": gemma,
     "gemma4-dense": lambda: gemma(moe=False),
     "gemma4-per-layer-input": lambda: gemma(
@@ -93,11 +93,13 @@ CONFIGS = {
     "gpt-neox-serial": lambda: hf.GPTNeoXConfig(
         **COMMON, intermediate_size=24, use_parallel_residual=False
     ),
-    "gpt-oss": lambda: hf.GptOssConfig(**MIXTRAL, head_dim=8, rope_parameters=dict(PLAIN_ROPE)),
+    "gpt-oss": lambda: hf.GptOssConfig(
+        **MIXTRAL, head_dim=8, sliding_window=8, rope_parameters=dict(PLAIN_ROPE)
+    ),
     "granite": lambda: hf.GraniteConfig(**LLAMA, **GRANITE, mlp_bias=True),
     "granitemoe": lambda: hf.GraniteMoeConfig(**MIXTRAL, **GRANITE),
     "llama": lambda: hf.LlamaConfig(**LLAMA),
-    "mistral": lambda: hf.MistralConfig(**LLAMA),
+    "mistral": lambda: hf.MistralConfig(**LLAMA, sliding_window=8),
     "mixtral": lambda: hf.MixtralConfig(**MIXTRAL),
     "olmo2": lambda: hf.Olmo2Config(**LLAMA),
     "olmoe": lambda: hf.OlmoeConfig(**LLAMA, num_experts=4, num_experts_per_tok=2),
