@@ -25,7 +25,7 @@ from hyperexpert.shrinking import ACTIVATION_BYTES
 from hyperexpert.teacher import load_model
 from hyperexpert.text import read_documents, tokenize
 from hyperexpert.weights import read_block
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 CALIBRATION_TOKENS, CHAT_TOKENS = 16_384, 160
@@ -83,7 +83,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             cast_parameters(shrunk, model.dtype)
             keep = total(record, "student", "parameters") / total(record, "teacher", "parameters")
             made = make_baselines(model, sample, layers, keep, store, progress, from_scratch=False)
-            rows = {str(folder): {index: read_block(shrunk, index) for index in layers}}
+            own: dict[int, nn.Module] = {index: read_block(shrunk, index) for index in layers}
+            rows = {str(folder): own}
             rows |= {f"  {name}": made[name] for name in made if name.startswith(BASELINES)}
             variants += [with_blocks(name, teacher, blocks) for name, blocks in rows.items()]
         texts = {

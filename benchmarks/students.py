@@ -61,7 +61,7 @@ def student_step(flags: Namespace) -> list[float]:
 
         def predicted_kl() -> Tensor:
             error: Tensor = x + block(x) - y
-            return ((error @ sensitivity * error).sum(1) / y.square().sum(1)).mean() / 2
+            return torch.mean((error @ sensitivity * error).sum(1) / y.square().sum(1)) / 2
 
         with mock.patch("hyperexpert.block.linear", functional.linear):
             return time_steps(flags, block.requires_grad_(), predicted_kl)
