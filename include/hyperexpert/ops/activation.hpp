@@ -1,6 +1,7 @@
 #pragma once
 
 #include "hyperexpert/autodiff/recorder.hpp"
+#include "hyperexpert/core/array_loops.hpp"
 
 namespace hyperexpert {
 namespace detail {
@@ -10,8 +11,10 @@ struct Activate {
   T* y;
   const T* x;
 
-  HX_KERNEL void operator()(Index i) const {
-    y[i] = static_cast<T>(activate<Activation>(widen(x[i])));
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index first, Index count) const {
+    const auto value = [](Wide<T> in) { return activate<Activation>(in); };
+    map_arrays(team, count, Assign<T>{y + first}, value, x + first);
   }
 };
 
@@ -21,17 +24,21 @@ struct ActivateBackward {
   const T* dy;
   const T* x;
 
-  HX_KERNEL void operator()(Index i) const {
-    dx.put(i, widen(dy[i]) * activation_slope<Activation>(widen(x[i])));
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index first, Index count) const {
+    const auto chain = [](Wide<T> out, Wide<T> in) {
+      return out * activation_slope<Activation>(in);
+    };
+    map_arrays(team, count, Sink<T>{dx.data + first, dx.accumulate}, chain, dy + first, x + first);
   }
 };
 
 template <class Activation, class B, class T>
 Variable<B, T> activation(Recorder<B>& tape, const char* op, const Variable<B, T>& x) {
   const auto y = output<T>(tape, x.shape(), x);
-  for_each_element<B>(x.size(), Activate<Activation, T>{y.mutable_data(), x.data()});
+  for_each_run<B>(x.size(), Activate<Activation, T>{y.mutable_data(), x.data()});
   tape.record(op, y, [=](const T* dy) {
-    for_each_element<B>(x.size(), ActivateBackward<Activation, T>{x.grad_sink(), dy, x.data()});
+    for_each_run<B>(x.size(), ActivateBackward<Activation, T>{x.grad_sink(), dy, x.data()});
   });
   return y;
 }

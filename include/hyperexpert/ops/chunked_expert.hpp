@@ -112,7 +112,7 @@ Variable<B, T> chunked_expert(Recorder<B>& tape, const Variable<B, T>& x, const 
   A* a = workspace<A>(tape, tokens * r);
   A* h = workspace<A>(tape, tokens * r);
   for_each_row<B>(tokens * r, d, ToRank<T>{down, x.data(), a});
-  for_each_element<B>(tokens * r, Activate<TanhGelu, A>{h, a});
+  for_each_run<B>(tokens * r, Activate<TanhGelu, A>{h, a});
   for_each_row<B>(tokens, rd, FromRank<T>{up, h, base.data(), {y.mutable_data()}});
   if (held != nullptr && chunks.count > 0) {
     B::copy(held, u.data() + u.size() - rd, bytes_of<T>(rd));
@@ -124,7 +124,7 @@ Variable<B, T> chunked_expert(Recorder<B>& tape, const Variable<B, T>& x, const 
     A* dh = workspace<A>(tape, tokens * r);
     A* da = workspace<A>(tape, tokens * r);
     for_each_row<B>(tokens * r, d, ToRank<T>{up, dy, dh});
-    for_each_element<B>(tokens * r, ActivateBackward<TanhGelu, A>{{da}, dh, a});
+    for_each_run<B>(tokens * r, ActivateBackward<TanhGelu, A>{{da}, dh, a});
     if (const auto dx = x.grad_sink())
       for_each_row<B>(tokens, rd, FromRank<T>{down, da, nullptr, dx});
     for (const ChunkMatrixGradient<T>& gradient :

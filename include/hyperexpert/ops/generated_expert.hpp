@@ -14,6 +14,7 @@
 //              dG_U[j] = x (da[j] z)ᵀ              product 5
 //              dx = Σ G_U[j] (da[j] z)             a sixth, only where x needs a gradient
 
+#include "hyperexpert/core/array_loops.hpp"
 #include "hyperexpert/ops/linear.hpp"
 
 namespace hyperexpert::detail {
@@ -30,63 +31,74 @@ struct GeneratedRows {
 
   template <class Team>
   HX_KERNEL Wide<T> dot_code(Team team, const T* rows, Index row) const {
-    const T* code = z + row / r * c;
-    return team.sum(c, [&](Index i) { return widen(rows[row * c + i]) * widen(code[i]); });
+    return dot_arrays(team, c, rows + row * c, z + row / r * c);
+  }
+
+  /// outer[token, j] = factor · z[token]
+  template <class Team>
+  HX_KERNEL void scale_code(Team team, Wide<T> factor, T* outer, Index row) const {
+    const auto scaled = [=](Wide<T> code) { return factor * code; };
+    map_arrays(team, c, Assign<T>{outer + row * c}, scaled, z + row / r * c);
   }
 };
 
+/// Writes a, h and h ⊗ z.
 template <class T>
 struct GeneratedHidden {
   GeneratedRows<T> saved;
-
-  template <class Team>
-  HX_KERNEL void operator()(Team team, Index row) const {
-    const Wide<T> a = saved.dot_code(team, saved.p, row);
-    team.once([&] {
-      saved.a[row] = a;
-      saved.h[row] = activate<TanhGelu>(a);
-    });
-  }
-};
-
-/// outer[token, j] = factors[token, j] · z[token]
-template <class T>
-struct OuterWithCode {
-  GeneratedRows<T> saved;
-  const Wide<T>* factors;
   T* outer;
 
   template <class Team>
   HX_KERNEL void operator()(Team team, Index row) const {
-    const Wide<T> factor = factors[row];
-    const T* code = saved.z + row / saved.r * saved.c;
-    T* out = outer + row * saved.c;
-    team.for_each(saved.c, [&](Index i) { out[i] = static_cast<T>(factor * widen(code[i])); });
+    const Wide<T> a = saved.dot_code(team, saved.p, row);
+    const Wide<T> h = activate<TanhGelu>(a);
+    team.once([&] {
+      saved.a[row] = a;
+      saved.h[row] = h;
+    });
+    saved.scale_code(team, h, outer, row);
   }
 };
 
+/// h ⊗ z is as large as P and quick to form, so the backward pass forms it again.
+template <class T>
+struct OuterWithCode {
+  GeneratedRows<T> saved;
+  T* outer;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index row) const {
+    saved.scale_code(team, saved.h[row], outer, row);
+  }
+};
+
+/// Writes dz, and da ⊗ z over Q.
 template <class T>
 struct GeneratedBackward {
   GeneratedRows<T> saved;
-  const T* q;
+  T* q;
   Wide<T>* da;
   Sink<T> dz;
 
   template <class Team>
   HX_KERNEL void operator()(Team team, Index token) const {
+    using A = Wide<T>;
+    const Index c = saved.c;
     const Index first = token * saved.r;
     for (Index row = first; row < first + saved.r; ++row) {
-      const Wide<T> dh = saved.dot_code(team, q, row);
+      const A dh = saved.dot_code(team, q, row);
       team.once([&] { da[row] = dh * activation_slope<TanhGelu>(saved.a[row]); });
     }
-    if (!dz) return;
-    team.column_sums(
-        saved.r, saved.c,
-        [&](Index j, Index i) {
-          const Index at = (first + j) * saved.c + i;
-          return saved.h[first + j] * widen(q[at]) + da[first + j] * widen(saved.p[at]);
-        },
-        [&](Index i, Wide<T> sum) { dz.put(token * saved.c + i, sum); });
+    const auto term = [&](Index j) {
+      return [of_q = saved.h[first + j], of_p = da[first + j]](A in_q, A in_p) {
+        return of_q * in_q + of_p * in_p;
+      };
+    };
+    if (dz) {
+      sum_array_rows(team, saved.r, c, Sink<T>{dz.data + token * c, dz.accumulate}, term,
+                     q + first * c, saved.p + first * c);
+    }
+    for (Index row = first; row < first + saved.r; ++row) saved.scale_code(team, da[row], q, row);
   }
 };
 
@@ -106,20 +118,16 @@ Variable<B, T> generated_expert(Recorder<B>& tape, const Variable<B, T>& x, cons
   T* p = workspace<T>(tape, tokens * rc);
   const GeneratedRows<T> saved{
       r, c, z.data(), p, workspace<A>(tape, tokens * r), workspace<A>(tape, tokens * r)};
-  // h ⊗ z is as large as P and quick to form, so the backward pass forms it again.
-  const auto outer_products = [=](const A* factors, T* outer) {
-    for_each_row<B>(tokens * r, c, OuterWithCode<T>{saved, factors, outer});
-    return LinearProducts<T>{tokens, rc, d, outer, g_v.data()};
-  };
   {
     const Scope<B> scratch(tape);
     multiply_each<T>(tape, r, [&](Index j) {
       return Product<T>{tokens,    c, d, matrix(x.data(), d), matrix(g_u.data() + j * d * c, c),
                         p + j * c, rc};
     });
-    for_each_row<B>(tokens * r, c, GeneratedHidden<T>{saved});
+    T* outer = workspace<T>(tape, tokens * rc);
+    for_each_row<B>(tokens * r, c, GeneratedHidden<T>{saved, outer});
     Product<T> second =
-        outer_products(saved.h, workspace<T>(tape, tokens * rc)).forward(y.mutable_data());
+        LinearProducts<T>{tokens, rc, d, outer, g_v.data()}.forward(y.mutable_data());
     second.addend = base.data();
     multiply_matrices<B>(second);
   }
@@ -128,13 +136,13 @@ Variable<B, T> generated_expert(Recorder<B>& tape, const Variable<B, T>& x, cons
     pass_gradient(base, dy);
     T* outer = workspace<T>(tape, tokens * rc);  // h ⊗ z, then Q, then da ⊗ z
     A* da = workspace<A>(tape, tokens * r);
-    const LinearProducts<T> second = outer_products(saved.h, outer);
+    for_each_row<B>(tokens * r, c, OuterWithCode<T>{saved, outer});
+    const LinearProducts<T> second{tokens, rc, d, outer, g_v.data()};
     if (const auto sink = g_v.grad_sink()) multiply_matrices<B>(second.weight_gradient(dy, sink));
     if (!x.needs_grad() && !z.needs_grad() && !g_u.needs_grad()) return;
 
     multiply_matrices<B>(second.input_gradient(dy, {outer}));
     for_each_row<B>(tokens, rc, GeneratedBackward<T>{saved, outer, da, z.grad_sink()});
-    outer_products(da, outer);
     if (const auto sink = g_u.grad_sink()) {
       multiply_each<T>(tape, r, [&](Index j) {
         return Product<T>{d, c, tokens, transposed(x.data(), d), matrix<T>(outer + j * c, rc)}.into(

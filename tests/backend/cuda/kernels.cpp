@@ -131,6 +131,76 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(products_agree_with_a_loop, T, Scalars) {
   }
 }
 
+BOOST_AUTO_TEST_CASE_TEMPLATE(small_products_in_one_call_equal_those_made_singly, T, Scalars) {
+  hx::Rng rng(8);
+  const auto a = hx::randn<Gpu, T>({24, 24}, rng);
+  const auto b = hx::randn<Gpu, T>({24, 24}, rng);
+  auto together = hx::randn<Gpu, T>({7, 24, 24}, rng);
+  auto singly = together.clone();
+  const auto list_into = [&](T* c) {
+    std::vector<hx::Product<T>> list;
+    for (const Index m : {5, 0, 24, 1, 9, 3, 2}) {
+      const Index k = m == 9 ? 0 : 24 - m / 2;
+      list.push_back({m,
+                      17,
+                      k,
+                      {a.data(), 24, m == 5},
+                      {b.data(), 24, m == 3},
+                      c,
+                      24,
+                      m == 24 ? c : nullptr,
+                      m == 1 ? b.data() : nullptr});
+      c += 24 * 24;
+    }
+    return list;
+  };
+  for (const auto& product : list_into(singly.mutable_data())) hx::multiply_matrices<Gpu>(product);
+  hx::run<Gpu>(hx::Products<T>{list_into(together.mutable_data())});
+  BOOST_TEST(relative_error(together, values(singly)) < support::tolerance<T>(4e-3));
+#ifdef HX_EMULATED_CUDA
+  BOOST_TEST(emulator::counts.grouped_products.exchange(0) > 0);
+#endif
+}
+
+/// For rows a and b: their dot product, a b + 1 added to one row, and 2 a + 3 b over another.
+template <class T>
+struct ArrayLoops {
+  Index n;
+  const T* a;  // and then b
+  T* out;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index /*row*/) const {
+    using A = hx::Wide<T>;
+    namespace loops = hx::detail;
+    const A dot = loops::dot_arrays(team, n, a, a + n);
+    team.once([&] { out[2 * n] = static_cast<T>(dot); });
+    const auto product = [](A left, A right) { return left * right + 1; };
+    loops::map_arrays(team, n, hx::Sink<T>{out, true}, product, a, a + n);
+    const auto term = [](Index row) { return [=](A in) { return static_cast<A>(row + 2) * in; }; };
+    loops::sum_array_rows(team, 2, n, hx::Sink<T>{out + n}, term, a);
+  }
+};
+
+BOOST_AUTO_TEST_CASE_TEMPLATE(array_loops_agree_with_a_loop_in_packs_or_not, T, Scalars) {
+  hx::Rng rng(9);
+  const Index cases[][2] = {{8, 0}, {264, 0}, {2064, 0}, {264, 1}, {263, 0}};
+  for (const auto& [n, offset] : cases) {
+    BOOST_TEST_INFO_SCOPE(n << " elements, from " << offset);
+    const auto in = hx::randn<Gpu, T>({offset + 2 * n}, rng).slice(offset, offset + 2 * n);
+    auto out = hx::randn<Gpu, T>({2 * n + 1}, rng);
+    const std::vector<double> x = values(in);
+    std::vector<double> expected = values(out);
+    expected[2 * n] = std::inner_product(x.begin(), x.begin() + n, x.begin() + n, 0.0);
+    for (Index i = 0; i < n; ++i) {
+      expected[i] += x[i] * x[n + i] + 1;
+      expected[n + i] = 2 * x[i] + 3 * x[n + i];
+    }
+    hx::for_each_row<Gpu>(1, n, ArrayLoops<T>{n, in.data(), out.mutable_data()});
+    BOOST_TEST(relative_error(out, expected) < support::tolerance<T>(4e-3));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(the_sort_is_stable_and_leaves_bad_keys_out) {
   hx::Rng rng(3);
   const Index sizes[][2] = {{0, 3}, {1, 1}, {100, 4}, {300, 7}, {6000, 2500}};

@@ -18,6 +18,7 @@ namespace hyperexpert::detail::cpu {
 /// instruction set.
 struct Team {
   static constexpr Index lanes = 32;
+  static constexpr bool moves_packs = false;  // the compiler vectorises plain loops
 
   HX_TAKES_HOST_CODE
   template <class F>

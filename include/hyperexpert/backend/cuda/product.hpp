@@ -1,9 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <concepts>
+#include <span>
+#include <vector>
 
 #include "hyperexpert/backend/cuda/rows.hpp"
+#include "hyperexpert/core/array_loops.hpp"
 #include "hyperexpert/core/primitives.hpp"
 
 namespace hyperexpert {
@@ -43,19 +47,29 @@ struct StartProduct {
   }
 };
 
+template <class T, class Out>
+bool adds(const Product<T, Out>& p) {
+  return p.addend != nullptr || p.bias != nullptr;
+}
+
+template <class T, class Out>
+bool has_terms(const Product<T, Out>& p) {
+  return p.m > 0 && p.n > 0 && p.k > 0;
+}
+
+template <class T, class Out>
+void start(const Product<T, Out>& p) {
+  const bool started = p.addend == p.c && p.bias == nullptr;
+  if (p.m > 0 && p.n > 0 && !started && (adds(p) || p.k == 0))
+    for_each_cell<CublasGpu>(p.m, p.n, StartProduct<T, Out>{p.c, p.c_stride, p.addend, p.bias});
+}
+
 /// cuBLAS is column-major, so it sees each of our matrices transposed, and computes cᵀ = bᵀ aᵀ.
 template <class T, class Out>
 void multiply(const Product<T, Out>& p) {
-  if (p.m <= 0 || p.n <= 0) return;
-  const bool adds = p.addend != nullptr || p.bias != nullptr;
-  const bool started = p.addend == p.c && p.bias == nullptr;
-  if (!started && (adds || p.k == 0)) {
-    for_each_cell<CublasGpu>(p.m, p.n, StartProduct<T, Out>{p.c, p.c_stride, p.addend, p.bias});
-  }
-  if (p.k == 0) return;
   // They pass as void*, and must have the compute type. With beta = 0, c is not read.
   const Wide<T> alpha = 1;
-  const Wide<T> beta = adds ? 1 : 0;
+  const Wide<T> beta = adds(p) ? 1 : 0;
   check(cublasGemmEx_64(Context::get().blas(), operation(p.b), operation(p.a), p.n, p.m, p.k,  //
                         &alpha, p.b.data, data_type<T>, p.b.stride,                            //
                         p.a.data, data_type<T>, p.a.stride,                                    //
@@ -63,6 +77,49 @@ void multiply(const Product<T, Out>& p) {
                         compute_type<T>(), CUBLAS_GEMM_DEFAULT),
         "cublasGemmEx");
 }
+
+#if CUBLAS_VERSION >= 120500
+
+/// Whether there are several, each too small to fill the GPU, and aligned as one call needs them.
+template <class T>
+bool suits_one_call(std::span<const Product<T>> list) {
+  const auto suits = [](const Product<T>& p) {
+    return !has_terms(p) || (p.m * p.n * p.k <= Index{1} << 30 && are_packs(p.a.stride, p.a.data) &&
+                             are_packs(p.b.stride, p.b.data) && are_packs(p.c_stride, p.c));
+  };
+  return std::ranges::count_if(list, has_terms<T, T>) >= 4 && std::ranges::all_of(list, suits);
+}
+
+/// The same for a list, such as an MoE layer's. Each product is a group of its own.
+template <class T>
+void multiply_together(std::span<const Product<T>> list) {
+  std::vector<cublasOperation_t> op_a, op_b;
+  std::vector<Index> m, n, k, lda, ldb, ldc;
+  std::vector<Wide<T>> beta;
+  std::vector<const void*> a, b, c;
+  for (const Product<T>& p : list) {
+    if (!has_terms(p)) continue;
+    op_a.push_back(operation(p.a)), op_b.push_back(operation(p.b));
+    m.push_back(p.m), n.push_back(p.n), k.push_back(p.k);
+    lda.push_back(p.a.stride), ldb.push_back(p.b.stride), ldc.push_back(p.c_stride);
+    a.push_back(p.a.data), b.push_back(p.b.data), c.push_back(p.c);
+    beta.push_back(adds(p) ? 1 : 0);
+  }
+  const std::size_t count = m.size();
+  const std::vector<Wide<T>> alpha(count, 1);
+  const std::vector<Index> group_sizes(count, 1);
+  const auto* places = Context::get().arguments.send<const void*>(3 * count, [&](const void** to) {
+    for (const auto* side : {&a, &b, &c}) to = std::copy(side->begin(), side->end(), to);
+  });
+  check(cublasGemmGroupedBatchedEx_64(
+            Context::get().blas(), op_b.data(), op_a.data(), n.data(), m.data(), k.data(),
+            alpha.data(), places + count, data_type<T>, ldb.data(), places, data_type<T>,
+            lda.data(), beta.data(), const_cast<void* const*>(places + 2 * count), data_type<T>,
+            ldc.data(), static_cast<Index>(count), group_sizes.data(), compute_type<T>()),
+        "cublasGemmGroupedBatchedEx");
+}
+
+#endif
 
 }  // namespace detail::cuda
 
@@ -73,7 +130,16 @@ inline void allow_tf32(bool allowed) { detail::cuda::tf32_allowed = allowed; }
 template <class T, class Out>
 struct Kernel<Products<T, Out>, CublasGpu> {
   static void run(const Products<T, Out>& products) {
-    for (const Product<T, Out>& product : products.list) detail::cuda::multiply(product);
+    namespace gpu = detail::cuda;
+    for (const Product<T, Out>& product : products.list) gpu::start(product);
+#if CUBLAS_VERSION >= 120500
+    if constexpr (std::same_as<T, Out>) {
+      if (gpu::suits_one_call<T>(products.list)) return gpu::multiply_together<T>(products.list);
+    }
+#endif
+    for (const Product<T, Out>& product : products.list) {
+      if (gpu::has_terms(product)) gpu::multiply(product);
+    }
   }
 };
 

@@ -12,6 +12,8 @@ namespace hyperexpert::detail::cuda {
 /// last one wrote and what the next will overwrite.
 class Team {
  public:
+  static constexpr bool moves_packs = true;  // in core/array_loops.hpp
+
   template <class F>
   __device__ static void for_each(Index n, const F& f) {
     barrier();

@@ -27,6 +27,15 @@ struct Operand {
   Index rows;
   Index columns;
   Index leading;
+  const void* const* listed = nullptr;  // in a grouped call: where on the device `data` is
+
+  Operand looked_up() const {
+    if (listed == nullptr) return *this;
+    emulator::require_device_memory(static_cast<const void*>(listed), sizeof data);
+    if (reinterpret_cast<std::uintptr_t>(*listed) % 16 != 0)
+      emulator::violation("a matrix of a grouped product is not aligned");
+    return {*listed, op, rows, columns, leading};
+  }
 
   Index stored_rows() const { return op == CUBLAS_OP_N ? rows : columns; }
   Index stored_columns() const { return op == CUBLAS_OP_N ? columns : rows; }
@@ -55,7 +64,8 @@ void gemm(cudaStream_t stream, const void* alpha_pointer, Operand a, Operand b,
   using A = Wide<T>;
   const A alpha = *static_cast<const A*>(alpha_pointer);
   const A beta = *static_cast<const A*>(beta_pointer);
-  emulator::enqueue(stream, [=] {
+  emulator::enqueue(stream, [=]() mutable {
+    for (Operand* operand : {&a, &b, &c}) *operand = operand->looked_up();
     const std::vector<A> left = a.read<T>();
     const std::vector<A> right = b.read<T>();
     const std::vector<A> before = c.read<Out>();
@@ -71,6 +81,36 @@ void gemm(cudaStream_t stream, const void* alpha_pointer, Operand a, Operand b,
       }
     }
   });
+}
+
+cublasStatus_t dispatch(cublasHandle_t handle, const void* alpha, const Operand& left,
+                        cudaDataType a_type, const Operand& right, cudaDataType b_type,
+                        const void* beta, const Operand& result, cudaDataType c_type,
+                        cublasComputeType_t compute) {
+  if (!left.valid() || !right.valid() || !result.valid()) return CUBLAS_STATUS_INVALID_VALUE;
+  if (!handle->has_workspace) emulator::violation("cuBLAS has no workspace, and may allocate");
+  if (handle->mode == CUBLAS_DEFAULT_MATH) emulator::violation("cuBLAS may sum in bfloat16");
+  if (compute == CUBLAS_COMPUTE_32F_FAST_TF32) ++emulator::counts.tf32_products;
+
+  const struct {
+    cublasComputeType_t compute;
+    cudaDataType in;
+    cudaDataType out;
+    decltype(&gemm<float, float>) run;
+  } supported[] = {
+      {CUBLAS_COMPUTE_32F, CUDA_R_16BF, CUDA_R_16BF, gemm<bfloat16, bfloat16>},
+      {CUBLAS_COMPUTE_32F, CUDA_R_16BF, CUDA_R_32F, gemm<bfloat16, float>},
+      {CUBLAS_COMPUTE_32F, CUDA_R_32F, CUDA_R_32F, gemm<float, float>},
+      {CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F, CUDA_R_32F, gemm<float, float>},
+      {CUBLAS_COMPUTE_64F, CUDA_R_64F, CUDA_R_64F, gemm<double, double>},
+  };
+  for (const auto& row : supported) {
+    if (row.compute == compute && row.in == a_type && row.in == b_type && row.out == c_type) {
+      row.run(handle->stream, alpha, left, right, beta, result);
+      return CUBLAS_STATUS_SUCCESS;
+    }
+  }
+  return CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
 }  // namespace
@@ -116,30 +156,30 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a,
   const Operand left{a, op_a, m, k, lda};
   const Operand right{b, op_b, k, n, ldb};
   const Operand result{c, CUBLAS_OP_N, m, n, ldc};
-  if (!left.valid() || !right.valid() || !result.valid()) return CUBLAS_STATUS_INVALID_VALUE;
-  if (!handle->has_workspace) emulator::violation("cuBLAS has no workspace, and may allocate");
-  if (handle->mode == CUBLAS_DEFAULT_MATH) emulator::violation("cuBLAS may sum in bfloat16");
-  if (compute == CUBLAS_COMPUTE_32F_FAST_TF32) ++emulator::counts.tf32_products;
+  return dispatch(handle, alpha, left, a_type, right, b_type, beta, result, c_type, compute);
+}
 
-  const struct {
-    cublasComputeType_t compute;
-    cudaDataType in;
-    cudaDataType out;
-    decltype(&gemm<float, float>) run;
-  } supported[] = {
-      {CUBLAS_COMPUTE_32F, CUDA_R_16BF, CUDA_R_16BF, gemm<bfloat16, bfloat16>},
-      {CUBLAS_COMPUTE_32F, CUDA_R_16BF, CUDA_R_32F, gemm<bfloat16, float>},
-      {CUBLAS_COMPUTE_32F, CUDA_R_32F, CUDA_R_32F, gemm<float, float>},
-      {CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F, CUDA_R_32F, gemm<float, float>},
-      {CUBLAS_COMPUTE_64F, CUDA_R_64F, CUDA_R_64F, gemm<double, double>},
-  };
-  for (const auto& row : supported) {
-    if (row.compute == compute && row.in == a_type && row.in == b_type && row.out == c_type) {
-      row.run(handle->stream, alpha, left, right, beta, result);
-      return CUBLAS_STATUS_SUCCESS;
+cublasStatus_t cublasGemmGroupedBatchedEx_64(
+    cublasHandle_t handle, const cublasOperation_t* op_a, const cublasOperation_t* op_b,
+    const Index* m, const Index* n, const Index* k, const void* alpha, const void* const* a,
+    cudaDataType a_type, const Index* lda, const void* const* b, cudaDataType b_type,
+    const Index* ldb, const void* beta, void* const* c, cudaDataType c_type, const Index* ldc,
+    Index groups, const Index* group_sizes, cublasComputeType_t compute) {
+  if (a_type != c_type) return CUBLAS_STATUS_NOT_SUPPORTED;
+  ++emulator::counts.grouped_products;
+  const Index bytes = compute == CUBLAS_COMPUTE_64F ? sizeof(double) : sizeof(float);
+  for (Index g = 0; g < groups; ++g) {
+    for (Index i = 0; i < group_sizes[g]; ++i) {
+      const cublasStatus_t status =
+          dispatch(handle, static_cast<const char*>(alpha) + g * bytes,
+                   {nullptr, op_a[g], m[g], k[g], lda[g], a++}, a_type,
+                   {nullptr, op_b[g], k[g], n[g], ldb[g], b++}, b_type,
+                   static_cast<const char*>(beta) + g * bytes,
+                   {nullptr, CUBLAS_OP_N, m[g], n[g], ldc[g], c++}, c_type, compute);
+      if (status != CUBLAS_STATUS_SUCCESS) return status;
     }
   }
-  return CUBLAS_STATUS_NOT_SUPPORTED;
+  return CUBLAS_STATUS_SUCCESS;
 }
 
 // NOLINTEND(readability-identifier-naming)

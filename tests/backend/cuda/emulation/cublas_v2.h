@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#define CUBLAS_VERSION 130000  // NOLINT(modernize-macro-to-enum)
+
 enum cublasStatus_t {
   CUBLAS_STATUS_SUCCESS,
   CUBLAS_STATUS_INVALID_VALUE,
@@ -33,5 +35,12 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a,
                                cudaDataType b_type, std::int64_t ldb, const void* beta, void* c,
                                cudaDataType c_type, std::int64_t ldc, cublasComputeType_t compute,
                                cublasGemmAlgo_t algorithm);
+cublasStatus_t cublasGemmGroupedBatchedEx_64(
+    cublasHandle_t handle, const cublasOperation_t* op_a, const cublasOperation_t* op_b,
+    const std::int64_t* m, const std::int64_t* n, const std::int64_t* k, const void* alpha,
+    const void* const* a, cudaDataType a_type, const std::int64_t* lda, const void* const* b,
+    cudaDataType b_type, const std::int64_t* ldb, const void* beta, void* const* c,
+    cudaDataType c_type, const std::int64_t* ldc, std::int64_t groups,
+    const std::int64_t* group_sizes, cublasComputeType_t compute);
 
 // NOLINTEND(readability-identifier-naming, performance-enum-size)

@@ -21,6 +21,7 @@ struct Counts {
   std::atomic<long> waits;        // for work that had not yet run
   std::atomic<long> launches;     // of our own kernels
   std::atomic<long> tf32_products;
+  std::atomic<long> grouped_products;
 };
 inline Counts counts;
 
