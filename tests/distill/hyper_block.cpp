@@ -50,8 +50,8 @@ struct Lesson {
   /// On the training rows, where the statistics are taken.
   double kl_of(const Block& student) const {
     hx::CacheReader reader(cache);
-    const auto batch = hx::detail::batch_of<B, float>(
-        reader.read(hx::Split(cache.rows()).training_rows(cache.rows())));
+    const auto pairs = reader.read_on<B>(hx::Split(cache.rows()).training_rows(cache.rows()));
+    const hx::Batch<B, float> batch{pairs.x, pairs.y};
     hx::Recorder<B> tape;
     return loss(tape, student(tape, batch.x), batch).item();
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <any>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -11,31 +12,12 @@
 #include <utility>
 #include <vector>
 
+#include "hyperexpert/data/finite_rows.hpp"
 #include "hyperexpert/data/layer_folders.hpp"
+#include "hyperexpert/data/pairs.hpp"
 #include "hyperexpert/data/shard.hpp"
 
 namespace hyperexpert {
-namespace detail {
-
-/// By its bits, which also holds under -ffast-math.
-HX_KERNEL bool is_finite(float value) {
-  return (bit_cast<std::uint32_t>(value) & 0x7f800000U) != 0x7f800000U;
-}
-
-struct CountNonFinite {
-  const float* values;
-  Index size;
-  float* count;
-
-  template <class Team>
-  HX_KERNEL void operator()(Team team, Index /*row*/) const {
-    const float sum =
-        team.sum(size, [&](Index i) { return select(is_finite(values[i]), 0.F, 1.F); });
-    team.once([&] { *count = sum; });
-  }
-};
-
-}  // namespace detail
 
 /// What a shard's or an expert's metadata says of its "teacher" and "layer".
 inline Metadata provenance_of(const Safetensors& file) {
@@ -52,6 +34,24 @@ class Cache {
   /// Two tensors [..., d], which it shares and does not copy.
   Cache(const Tensor<EigenCpu, float>& x, const Tensor<EigenCpu, float>& y) {
     add([=] { return detail::Shard{detail::side_of(x), detail::side_of(y)}; });
+  }
+
+  /// The same on a GPU. Training there reads them in place, and only samples come to the host.
+  template <class B>
+    requires(!B::is_host)
+  Cache(const Tensor<B, float>& x, const Tensor<B, float>& y) : on_device_(detail::Pairs<B>{x, y}) {
+    add([=] {
+      return detail::Shard{{detail::cache_in_memory, x.shape()},
+                           {detail::cache_in_memory, y.shape()}};
+    });
+    download_ = [pairs = detail::Pairs<B>{x, y}](std::span<const Index> rows, float* to_x,
+                                                 float* to_y) {
+      const detail::Pairs<B> some = pairs.at(rows);
+      B::download(to_x, some.x.data(), some.x.bytes());
+      B::download(to_y, some.y.data(), some.y.bytes());
+    };
+    detail::require_finite_side("x", x);
+    detail::require_finite_side("y", y);
   }
 
   /// A folder of safetensors shards, whose rows count on in name order, or of x.npy and y.npy.
@@ -99,7 +99,7 @@ class Cache {
         hint);
   }
 
-  std::string name() const { return folder_.empty() ? "the cache in memory" : folder_.string(); }
+  std::string name() const { return folder_.empty() ? detail::cache_in_memory : folder_.string(); }
   const std::filesystem::path& folder() const { return folder_; }
   Index rows() const { return starts_.back(); }
   Index width() const { return width_; }
@@ -157,6 +157,8 @@ class Cache {
   std::vector<Index> starts_{0};  // each shard's first row, and then the total
   Index width_ = 0;
   Metadata provenance_;
+  std::any on_device_;  // the Pairs<B> of a cache on a GPU
+  std::function<void(std::span<const Index> rows, float* x, float* y)> download_;
 };
 
 /// Some rows of a cache, as [rows, d] on the host.
@@ -185,6 +187,11 @@ class CacheReader {
     tokens_.width = d;
     tokens_.x.resize(static_cast<std::size_t>(tokens_.rows * d));
     tokens_.y.resize(tokens_.x.size());
+    if (cache_.download_) {
+      for (const Index row : rows) require_row(row);
+      cache_.download_(rows, tokens_.x.data(), tokens_.y.data());
+      return tokens_;
+    }
     const Index* row = rows.data();
     for (Index done = 0, count = 1; done < tokens_.rows; done += count) {
       open_shard_of(row[done]);
@@ -197,6 +204,21 @@ class CacheReader {
     return tokens_;
   }
 
+  /// The same on back end B.
+  template <class B>
+  detail::Pairs<B> read_on(std::span<const Index> rows) {
+    if constexpr (B::is_host) {
+      const Shape shape{read(rows).rows, cache_.width()};
+      return {Tensor<B, float>::view(shape, tokens_.x), Tensor<B, float>::view(shape, tokens_.y)};
+    } else if (const auto* pairs = std::any_cast<detail::Pairs<B>>(&cache_.on_device_)) {
+      for (const Index row : rows) require_row(row);
+      return pairs->at(rows);
+    } else {
+      const Shape shape{read(rows).rows, cache_.width()};
+      return {Tensor<B, float>(shape, tokens_.x), Tensor<B, float>(shape, tokens_.y)};
+    }
+  }
+
   /// use(tokens, first) for each piece of at most `piece` rows; `first` counts within `rows`.
   template <class Use>
   void for_each_piece(std::span<const Index> rows, std::size_t piece, const Use& use) {
@@ -206,10 +228,14 @@ class CacheReader {
   }
 
  private:
+  void require_row(Index row) const {
+    if (row < 0 || row >= cache_.rows())
+      detail::fail(cache_.name(), " has ", cache_.rows(), " rows, and no row ", row);
+  }
+
   void open_shard_of(Index row) {
     if (begin_ <= row && row < end_) return;
-    require(0 <= row && row < cache_.rows(), cache_.name(), " has ", cache_.rows(),
-            " rows, and no row ", row);
+    require_row(row);
     const auto next = std::upper_bound(cache_.starts_.begin(), cache_.starts_.end(), row);
     end_ = begin_;
     shard_.reset();
@@ -220,15 +246,8 @@ class CacheReader {
 
   void read_side(const detail::ShardSide& side, const char* name, Index first, Index count,
                  float* out) const {
-    const Index d = cache_.width();
     side.read(first, count, out);
-    float bad = 0;
-    for_each_row<EigenCpu>(1, count * d, detail::CountNonFinite{out, count * d, &bad});
-    if (bad == 0) return;
-    const Index at = std::find_if_not(out, out + count * d, detail::is_finite) - out;
-    detail::fail(side.source, ": ", name, " is not finite at row ", first + at / d, ", column ",
-                 at % d, ", where it is ", out[at],
-                 ". Capture it again, in bf16 or fp32 if fp16 overflowed");
+    detail::require_finite_rows(side.source, name, first, out, count, cache_.width());
   }
 
   const Cache& cache_;

@@ -15,11 +15,13 @@
 
 namespace hyperexpert::detail {
 
+inline constexpr const char* cache_in_memory = "the cache in memory";
+
 /// A shard's x or y.
 struct ShardSide {
   std::string source;  // for messages
   Shape shape;
-  std::function<void(Index first_row, Index count, float* out)> read;
+  std::function<void(Index first_row, Index count, float* out)> read{};
 };
 
 /// Some rows of a cache, while they are open.
@@ -45,7 +47,7 @@ struct Shard {
 };
 
 inline ShardSide side_of(const Tensor<EigenCpu, float>& tensor) {
-  return {"the cache in memory", tensor.shape(), [tensor](Index first, Index count, float* out) {
+  return {cache_in_memory, tensor.shape(), [tensor](Index first, Index count, float* out) {
             const Index width = tensor.shape().width();
             std::copy_n(tensor.data() + first * width, count * width, out);
           }};

@@ -92,8 +92,9 @@ struct PrepareTokens {
 
 }  // namespace detail
 
-/// A cache's training rows, mixed, epoch after epoch. While one half of the mixing buffer is in
-/// use, a thread fills the other, in the final order and type, so that a batch is a plain copy.
+/// A cache's training rows, mixed, epoch after epoch. While one window of half the mixing buffer is
+/// in use, threads fill the next ones: on the back end, in the final order and type, so that a
+/// batch is a plain copy.
 template <class B, class T>
 class BatchStream {
  public:
@@ -103,6 +104,7 @@ class BatchStream {
       : cache_(cache),
         options_(detail::checked("BatchStream", options)),
         scaling_(options.scaling ? *options.scaling : Scaling(cache, false)),
+        input_scale_({std::ssize(scaling_.input)}, scaling_.input),
         chunks_(options.batch / options.chunk),
         share_(ranks.share(chunks_)),
         chunking_(cache, options.chunk),
@@ -112,12 +114,14 @@ class BatchStream {
                options.seed),
         step_(options.first_step),
         window_(order_.window_of(step_ * chunks_) - 1),
-        batch_(Batch<B, T>::uninitialized(share_.count, cache.width(), options.chunk)),
-        front_(Window::uninitialized(order_.window_size(), cache.width(), options.chunk)),
-        back_(Window::uninitialized(order_.window_size(), cache.width(), options.chunk)) {
+        batch_(Batch<B, T>::uninitialized(share_.count, cache.width(), options.chunk)) {
     require(std::ssize(scaling_.input) == cache.width(), "BatchStream: `scaling` is for width ",
             scaling_.input.size(), ", but the cache's is ", cache.width());
-    fill_in_background();
+    for (Index i = 0; i <= readers; ++i) {
+      windows_.push_back(
+          {Batch<B, T>::uninitialized(order_.window_size(), cache.width(), options.chunk)});
+    }
+    for (Index i = 1; i <= readers; ++i) fill_in_background(window_ + i);
   }
   BatchStream(const BatchStream&) = delete;
   BatchStream& operator=(const BatchStream&) = delete;
@@ -136,29 +140,41 @@ class BatchStream {
       count = std::min(share_.count - done, order_.first_position(window_ + 1) - position);
       const auto copy = [&](const auto& to, const auto& from, Index each) {
         to.slice(done * each, (done + count) * each)
-            .assign(from.slice(slot * each, (slot + count) * each).span());
+            .assign(from.slice(slot * each, (slot + count) * each));
       };
-      copy(batch_.x, front_.x, options_.chunk);
-      copy(batch_.y, front_.y, options_.chunk);
-      copy(batch_.weight, front_.weight, options_.chunk);
-      if (options_.chunk > 1) copy(batch_.summary, front_.summary, 1);
+      const Batch<B, T>& front = place_of(window_).tokens;
+      copy(batch_.x, front.x, options_.chunk);
+      copy(batch_.y, front.y, options_.chunk);
+      copy(batch_.weight, front.weight, options_.chunk);
+      if (options_.chunk > 1) copy(batch_.summary, front.summary, 1);
     }
     return batch_;
   }
 
  private:
-  using Window = Batch<EigenCpu, T>;
+  /// One thread keeps up with a CPU, but a GPU needs several.
+  static constexpr Index readers = B::is_host ? 1 : 8;
+  /// Rows read at once: on a CPU they stay in cache until they are scaled.
+  static constexpr std::size_t piece = B::is_host ? 32 : 256;
 
-  void advance() {
-    filling_.get();
-    std::swap(front_, back_);
-    ++window_;
-    fill_in_background();
+  struct Window {
+    Batch<B, T> tokens;
+    std::shared_future<void> filled{};  // keeps its error; last, so that the thread ends first
+  };
+
+  Window& place_of(Index window) {
+    return windows_[static_cast<std::size_t>(window) % windows_.size()];
   }
 
-  void fill_in_background() {
-    filling_ =
-        std::async(std::launch::async, [this, window = window_ + 1] { fill(window); }).share();
+  void advance() {
+    place_of(window_ + 1).filled.get();
+    fill_in_background(++window_ + readers);
+  }
+
+  void fill_in_background(Index window) {
+    Window& place = place_of(window);
+    const auto work = [this, window, &place] { fill(window, place.tokens); };
+    place.filled = std::async(std::launch::async, work).share();
   }
 
   bool wants(Index position) const {
@@ -168,11 +184,14 @@ class BatchStream {
            place < share_.count;
   }
 
-  void fill(Index window) {
+  void fill(Index window, Batch<B, T>& into) const {
     set_cpu_threads(1);
     const Index first = order_.first_position(window);
+    if (first / chunks_ >= options_.steps) return;
+    const Index width = cache_.width();
     std::vector<Index> rows;
     std::vector<Index> slots;
+    std::vector<T> summaries(static_cast<std::size_t>(into.summary.size()));
     CacheReader reader(cache_);
     for (const auto [number, position] : order_.visits(window)) {
       if (!wants(position)) continue;
@@ -181,38 +200,35 @@ class BatchStream {
         rows.push_back(row);
         slots.push_back((position - first) * options_.chunk + row - chunk.first);
       }
-      if (options_.chunk > 1) frame(chunk, position - first, read_summary(reader, chunk));
+      if (options_.chunk == 1) continue;
+      std::ranges::transform(
+          read_summary(reader, chunk), scaling_.input,
+          summaries.begin() + (position - first) * width,
+          [](float value, float scale) { return static_cast<T>(value * scale); });
     }
-    for (std::size_t done = 0; done < rows.size(); done += 32) {
-      const Tokens& tokens =
-          reader.read({&rows[done], std::min<std::size_t>(32, rows.size() - done)});
-      for_each_row<EigenCpu>(
-          tokens.rows, tokens.width,
-          detail::PrepareTokens<T>{tokens.width, tokens.x.data(), tokens.y.data(), &slots[done],
-                                   scaling_.input.data(), scaling_.rescales ? 1.0F : 0.0F,
-                                   1 / scaling_.output, scaling_.weight, back_.x.mutable_data(),
-                                   back_.y.mutable_data(), back_.weight.mutable_data()});
+    if (options_.chunk > 1) {
+      into.summary.assign(summaries);
+      // What a short chunk leaves stays zero.
+      B::zero(into.x.mutable_data(), into.x.bytes());
+      B::zero(into.y.mutable_data(), into.y.bytes());
+      B::zero(into.weight.mutable_data(), into.weight.bytes());
     }
-  }
-
-  /// Writes what a chunk has beside its tokens: the summary, and zeros after a short one.
-  void frame(const detail::Chunk& chunk, Index slot, const std::vector<float>& summary) {
-    T* out = back_.summary.slice(slot, slot + 1).mutable_data();
-    for (std::size_t i = 0; i < summary.size(); ++i)
-      out[i] = static_cast<T>(summary[i] * scaling_.input[i]);
-    const auto pad = [&](const auto& tensor) {
-      auto rest = tensor.slice(slot * options_.chunk + chunk.end - chunk.first,
-                               (slot + 1) * options_.chunk);
-      EigenCpu::zero(rest.mutable_data(), rest.bytes());
-    };
-    pad(back_.x);
-    pad(back_.y);
-    pad(back_.weight);
+    const Tensor<B, Index> places({std::ssize(slots)}, slots);
+    for (std::size_t done = 0; done < rows.size(); done += piece) {
+      const auto pairs = reader.read_on<B>({&rows[done], std::min(piece, rows.size() - done)});
+      for_each_row<B>(
+          pairs.x.shape().rows(), width,
+          detail::PrepareTokens<T>{width, pairs.x.data(), pairs.y.data(), places.data() + done,
+                                   input_scale_.data(), scaling_.rescales ? 1.0F : 0.0F,
+                                   1 / scaling_.output, scaling_.weight, into.x.mutable_data(),
+                                   into.y.mutable_data(), into.weight.mutable_data()});
+    }
   }
 
   const Cache& cache_;
   StreamOptions options_;
   Scaling scaling_;
+  Tensor<B, float> input_scale_;
   Index chunks_;  // in a batch
   Share share_;
   detail::Chunking chunking_;
@@ -220,9 +236,7 @@ class BatchStream {
   Index step_;
   Index window_;  // the one in front
   Batch<B, T> batch_;
-  Window front_;
-  Window back_;
-  std::shared_future<void> filling_;  // keeps its error; last, so that the thread ends first
+  std::vector<Window> windows_;  // a ring; last, so that its threads end first
 };
 
 }  // namespace hyperexpert

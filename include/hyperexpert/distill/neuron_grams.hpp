@@ -124,10 +124,10 @@ std::vector<Gram<B, Wide<T>>> neuron_grams(const HyperBlock<B, T>& block, const 
   std::vector<Gram<B, Wide<T>>> grams;
   grams.reserve(block.mlps.size());
   for (const auto& mlp : block.mlps) grams.emplace_back(constant_neurons(mlp) + mlp.width());
-  const std::size_t piece = block.router ? 2048 : 512;  // an expert gets only a part of it
-  CacheReader(cache).for_each_piece(rows, piece, [&](const Tokens& tokens, std::size_t /*first*/) {
-    add_neurons(grams, block, weight, batch_of<B, T>(tokens));
-  });
+  // An expert gets only a part of a piece, and a GPU needs a large one to be busy.
+  const std::size_t piece = !B::is_host ? 8192 : block.router ? 2048 : 512;
+  for_each_batch<B, T>(cache, rows, piece,
+                       [&](const Batch<B, T>& batch) { add_neurons(grams, block, weight, batch); });
   return grams;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "hyperexpert/data/stream.hpp"
@@ -35,10 +36,15 @@ inline RelativeWeight relative_weight(const Cache& cache) {
   return {static_cast<float>(least), static_cast<float>(static_cast<double>(sample.rows) / total)};
 }
 
-template <class B, class T>
-Batch<B, T> batch_of(const Tokens& tokens) {
-  const Shape shape{tokens.rows, tokens.width};
-  return {cast<T>(Tensor<B, float>(shape, tokens.x)), cast<T>(Tensor<B, float>(shape, tokens.y))};
+/// use(batch) for the cache's rows, in order, at most `piece` at a time.
+template <class B, class T, class Use>
+void for_each_batch(const Cache& cache, std::span<const Index> rows, std::size_t piece,
+                    const Use& use) {
+  CacheReader reader(cache);
+  for (std::size_t first = 0; first < rows.size(); first += piece) {
+    const auto pairs = reader.read_on<B>(rows.subspan(first, std::min(piece, rows.size() - first)));
+    use(Batch<B, T>{cast<T>(pairs.x), cast<T>(pairs.y)});
+  }
 }
 
 template <class T>
@@ -117,11 +123,10 @@ class PredictedKl {
     const std::vector<Index> rows = Split(cache.rows()).held_out_rows();
     Recorder<B>& tape = detail::inference_recorder<B>();
     double total = 0;
-    CacheReader(cache).for_each_piece(rows, 512, [&](const Tokens& tokens, std::size_t /*first*/) {
+    detail::for_each_batch<B, T>(cache, rows, 512, [&](const Batch<B, T>& batch) {
       const detail::Scope<B> scratch(tape);
-      const Batch<B, T> batch = detail::batch_of<B, T>(tokens);
       const double mean = (*this)(tape, predict(tape, tape.use(batch.x)), batch).item();
-      total += mean * static_cast<double>(tokens.rows);
+      total += mean * static_cast<double>(batch.y.shape().rows());
     });
     return total / static_cast<double>(rows.size());
   }

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <iterator>
 
+#include "hyperexpert/distill.hpp"
 #include "hyperexpert/io.hpp"
 #include "hyperexpert/micro_deepseek.hpp"
 
@@ -53,6 +54,41 @@ BOOST_AUTO_TEST_CASE(a_model_trains_as_on_the_cpu_and_their_files_are_alike) {
   hx::load(path, on_cpu);
   BOOST_CHECK(bytes_of(on_cpu) == from_gpu);
   std::filesystem::remove(path);
+}
+
+// 4,096 channels: a window has 16 tokens, so the ring of windows comes round.
+BOOST_AUTO_TEST_CASE(batches_are_the_cpus_wherever_the_cache_is) {
+  using Cpu = hx::EigenCpu;
+  hx::Rng rng(8);
+  const auto x = hx::randn<Cpu, float>({50, 4096}, rng);
+  const auto y = hx::randn<Cpu, float>(x.shape(), rng);
+  const auto streamed = [&]<class B>(B /*tag*/, const hx::Cache& cache) {
+    hx::BatchStream<B, float> stream(
+        cache, {.batch = 35, .buffer_mib = 1, .steps = 5, .scaling = hx::Scaling(cache)});
+    std::vector<double> all;
+    for (int step = 0; step < 5; ++step) {
+      const auto& batch = stream.next();
+      for (const auto& part : {batch.x, batch.y, batch.weight})
+        std::ranges::copy(part.to_vector(), std::back_inserter(all));
+    }
+    return all;
+  };
+  const std::vector<double> expected = streamed(Cpu{}, {x, y});
+  BOOST_TEST(support::relative_error(streamed(Gpu{}, {x, y}), expected) < 1e-6);
+  const hx::Cache resident(hx::copy_to<Gpu>(x), hx::copy_to<Gpu>(y));
+  BOOST_TEST(support::relative_error(streamed(Gpu{}, resident), expected) < 1e-6);
+}
+
+BOOST_AUTO_TEST_CASE(a_cache_on_the_gpu_names_what_is_wrong) {
+  const hx::Tensor<Gpu, float> good({3, 2});
+  const hx::Tensor<Gpu, float> bad({3, 2}, {0, 0, 0, 0, 0, INFINITY});
+  support::check_error([&] { return hx::Cache(good, bad); },
+                       {"y is not finite at row 2, column 1"});
+  support::check_error([&] { return hx::Cache(good, good.slice(0, 2)); }, {"[3, 2]", "[2, 2]"});
+  const hx::Cache cache(good, good);
+  const std::vector<hx::Index> rows{1, 3};
+  support::check_error([&] { hx::CacheReader(cache).read(rows); }, {"no row 3"});
+  support::check_error([&] { hx::CacheReader(cache).read_on<Gpu>(rows); }, {"no row 3"});
 }
 
 #ifdef HX_EMULATED_CUDA
