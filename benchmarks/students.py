@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from hyperexpert import _engine
 from hyperexpert.block import Block, Form
-from hyperexpert.engine import array, arrays
+from hyperexpert.engine import Engine, weights_of
 from hyperexpert.hyper_expert import GemmaHyperExpert
 from hyperexpert.scripts.program import positive, run
 from peer import WARM_UP_ITERATIONS, PerTokenExpert, peak_bytes, time_iterations
@@ -36,10 +36,8 @@ def random_block(flags: Namespace) -> Block:
 
 
 def layer_of(block: Block, rows: int) -> _engine.Layer:
-    x, y = map(array, torch.randn(2, rows, block.form.d))
-    return _engine.Layer(
-        block.form, arrays(block), _engine.Cache(x, y), array(torch.eye(block.form.d))
-    )
+    x, y = torch.randn(2, rows, block.form.d)
+    return Engine().layer(block, _engine.cache_of(x, y), torch.eye(block.form.d))
 
 
 def time_steps(flags: Namespace, module: nn.Module, loss_of: Callable[[], Tensor]) -> list[float]:
@@ -75,7 +73,7 @@ def student_step(flags: Namespace) -> list[float]:
             raise TimeoutError
 
     with suppress(TimeoutError):
-        layer_of(block, STEPS_IN_A_PASS * flags.tokens).refine(arrays(block), 1000, 0, note)
+        layer_of(block, STEPS_IN_A_PASS * flags.tokens).refine(weights_of(block), 1000, 0, note)
     return [end - start for start, end in pairwise(moments)]
 
 
@@ -85,7 +83,7 @@ def gram(flags: Namespace) -> list[float]:
         total = torch.zeros(flags.width, flags.width)
         return time_iterations(lambda: total.addmm_(h.T, h), flags.seconds, "cpu")
     sums = _engine.Gram(flags.width)
-    return time_iterations(lambda: sums.add(array(h)), flags.seconds, "cpu")
+    return time_iterations(lambda: sums.add(h), flags.seconds, "cpu")
 
 
 def choose(flags: Namespace) -> list[float]:

@@ -42,8 +42,9 @@ need_python() {
 need_engine() {
   need_packages python3-dev
   rm -rf build/wheel
-  pip wheel --quiet --no-deps --no-build-isolation --config-settings build-dir=build/engine \
-    --wheel-dir build/wheel .
+  # The GPU's engine takes minutes to compile. scripts/gpu-check builds it, where it can run.
+  HYPEREXPERT_CUDA=OFF pip wheel --quiet --no-deps --no-build-isolation \
+    --config-settings build-dir=build/engine --wheel-dir build/wheel .
   python -m zipfile --extract build/wheel/*.whl build/wheel/unpacked
   install build/wheel/unpacked/hyperexpert/_engine*.so python/hyperexpert/
 }

@@ -10,3 +10,12 @@ endif()
 nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS engine.cpp)
 target_link_libraries(_engine PRIVATE hyperexpert::hyperexpert Threads::Threads)
 install(TARGETS _engine LIBRARY DESTINATION hyperexpert)
+
+if(HYPEREXPERT_HAS_NVCC)
+  nanobind_add_module(_engine_cuda NOMINSIZE NB_SUPPRESS_WARNINGS engine_cuda.cpp)
+  target_link_libraries(_engine_cuda PRIVATE Threads::Threads)
+  hyperexpert_use_nvcc(_engine_cuda)
+  set_target_properties(_engine_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden
+                                                INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS _engine_cuda LIBRARY DESTINATION hyperexpert)
+endif()

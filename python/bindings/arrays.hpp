@@ -1,6 +1,6 @@
 #pragma once
 
-// NumPy arrays as tensors and back, with no copy either way.
+// NumPy's and PyTorch's arrays as tensors and back, with no copy either way.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -16,6 +16,7 @@
 #include <hyperexpert/distill.hpp>
 #include <map>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace hx = hyperexpert;
@@ -23,34 +24,48 @@ namespace nb = nanobind;
 
 namespace bindings {
 
-using B = hx::EigenCpu;
+using Cpu = hx::EigenCpu;
 using hx::Index;
-using Tensor = hx::Tensor<B, float>;
-using Array = nb::ndarray<nb::numpy, float, nb::c_contig, nb::device::cpu>;
-using Arrays = std::map<std::string, Array>;
+
+/// It takes either library's array, and returns PyTorch's.
+template <class B>
+using ArrayOn = nb::ndarray<nb::pytorch, float, nb::c_contig,
+                            std::conditional_t<B::is_host, nb::device::cpu, nb::device::cuda>>;
+template <class B>
+using ArraysOn = std::map<std::string, ArrayOn<B>>;
+using Array = ArrayOn<Cpu>;
 
 /// The array must outlive the tensor.
-inline Tensor view(const Array& array) {
-  return Tensor::view(hx::Shape(std::span(array.shape_ptr(), array.ndim())),
-                      {array.data(), array.size()});
+template <class B = Cpu>
+hx::Tensor<B, float> view(const ArrayOn<B>& array) {
+  return hx::Tensor<B, float>::view(hx::Shape(std::span(array.shape_ptr(), array.ndim())),
+                                    {array.data(), array.size()});
 }
 
-inline hx::NamedTensors<B, float> views(const Arrays& arrays) {
+template <class B>
+hx::NamedTensors<B, float> views(const ArraysOn<B>& arrays) {
   hx::NamedTensors<B, float> tensors;
-  for (const auto& [name, array] : arrays) tensors.emplace(name, view(array));
+  for (const auto& [name, array] : arrays) tensors.emplace(name, view<B>(array));
   return tensors;
 }
 
+/// The GPU that the engine works on.
+inline int gpu_index = 0;
+
 /// The array keeps the tensor's memory alive.
-inline Array array_of(const Tensor& tensor) {
+template <class B>
+ArrayOn<B> array_of(const hx::Tensor<B, float>& tensor) {
+  using Tensor = hx::Tensor<B, float>;
   auto* handle = new Tensor(tensor);
   const nb::capsule owner(handle, [](void* held) noexcept { delete static_cast<Tensor*>(held); });
   const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  return {handle->mutable_data(), shape.size(), shape.data(), owner};
+  return ArrayOn<B>(handle->mutable_data(), shape.size(), shape.data(), owner, nullptr,
+                    nb::dtype<float>(), ArrayOn<B>::DeviceType, B::is_host ? 0 : gpu_index);
 }
 
-inline Arrays arrays_of(const hx::NamedTensors<B, float>& tensors) {
-  Arrays arrays;
+template <class B>
+ArraysOn<B> arrays_of(const hx::NamedTensors<B, float>& tensors) {
+  ArraysOn<B> arrays;
   for (const auto& [name, tensor] : tensors) arrays.emplace(name, array_of(tensor));
   return arrays;
 }

@@ -24,6 +24,7 @@ NB_MODULE(_engine, module) {
   const nb::exception<hx::Error> error(module, "Error", PyExc_ValueError);
   bindings::bind_kernels(module);
   bindings::bind_students(module);
+  bindings::bind_layer<bindings::Cpu>(module);
   nb::class_<hx::Report>(module, "Report")
       .def(nb::init<std::string>())
       .def("heading", [](hx::Report& report, const std::string& text) { report.heading(text); })

@@ -2,7 +2,7 @@
 
 // The kernels that stand in for PyTorch's while a teacher runs on a CPU.
 
-#include "arrays.hpp"
+#include "layer.hpp"
 
 namespace bindings {
 
@@ -25,8 +25,8 @@ inline void multiply(const Matrix& a, const Matrix& b, const std::optional<Array
                   (!bias || bias->size() == b.shape(1)),
               "multiply: the sizes of [", m, ", ", k, "], [", b.shape(0), ", ", n,
               "], the bias and the result do not fit");
-  hx::multiply_matrices<B>(hx::Product<float>{m, n, k, factor_of(a), factor_of(b), out.data(), n,
-                                              nullptr, bias ? bias->data() : nullptr});
+  hx::multiply_matrices<Cpu>(hx::Product<float>{m, n, k, factor_of(a), factor_of(b), out.data(), n,
+                                                nullptr, bias ? bias->data() : nullptr});
 }
 
 /// Over [sequences, time, heads, head width]. log_sum is [sequences, heads, time].
@@ -42,7 +42,7 @@ inline hx::detail::Attention<float> attention_of(const Array& q, const Array& k,
 
 inline void attention(const Array& q, const Array& k, const Array& v, const Array& out,
                       const Array& log_sum) {
-  hx::run<B>(attention_of(q, k, v, out, log_sum));
+  hx::run<Cpu>(attention_of(q, k, v, out, log_sum));
 }
 
 /// Writes the gradients of q, k and v, stacked.
@@ -52,22 +52,29 @@ inline void attention_gradients(const Array& q, const Array& k, const Array& v, 
               "attention: the gradients do not fit the queries");
   const auto sink = [&](std::size_t i) { return hx::Sink<float>{gradients.data() + i * q.size()}; };
   std::vector<float> scratch(log_sum.size());
-  hx::run<B>(hx::detail::AttentionGradient<float>{attention_of(q, k, v, out, log_sum), d_out.data(),
-                                                  scratch.data(), sink(0), sink(1), sink(2)});
+  hx::run<Cpu>(hx::detail::AttentionGradient<float>{attention_of(q, k, v, out, log_sum),
+                                                    d_out.data(), scratch.data(), sink(0), sink(1),
+                                                    sink(2)});
+}
+
+/// out = y − x, in one piece, so that each expert's weights are read once.
+inline void block_change(const SharedBlock<Cpu>& shared, const Array& x, const Array& out) {
+  hx::Recorder<Cpu>& tape = hx::detail::inference_recorder<Cpu>();
+  const hx::Recorder<Cpu>::Scope scratch(tape);
+  auto pass = shared.block.fire(tape, tape.use(view(x)));
+  const auto result = shared.block.finish(tape, pass);
+  view(out).assign(std::span(result.data(), static_cast<std::size_t>(result.size())));
 }
 
 inline void bind_kernels(nb::module_& module) {
   using nb::arg;
-  using Gram = hx::Gram<B, float>;
   module.def("multiply", multiply, arg("a"), arg("b"), arg("bias").none(), arg("out").noconvert());
   module.def("attention", attention);
   module.def("attention_gradients", attention_gradients);
-  module.def("set_threads", hx::set_cpu_threads);
-  module.def("total_memory", B::total_memory);
-  nb::class_<Gram>(module, "Gram")
-      .def(nb::init<Index>())
-      .def("add", [](Gram& gram, const Array& rows) { gram.add(view(rows)); })
-      .def("mean", [](const Gram& gram) { return array_of(gram.divided_by(gram.rows())); });
+  module.def("total_memory", Cpu::total_memory);
+  nb::class_<SharedBlock<Cpu>>(module, "Block")
+      .def(nb::init<nb::handle, ArraysOn<Cpu>>())
+      .def("change", block_change, arg("x"), arg("out").noconvert());
 }
 
 }  // namespace bindings

@@ -1,7 +1,8 @@
-"""Keeps activations in memory up to a stated size, and past it on disk."""
+"""Keeps activations on the model's GPU while they fit, then in memory up to a stated size, and past
+it on disk."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,63 +12,69 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from . import _engine
-from .engine import array
+from .engine import CPU, engine_for
+
+Place = torch.device | Path  # Memory, or a folder.
+SHARE_OF_GPU = 1 / 3  # Of what is free once the model is there. Fitting needs the rest.
 
 
 class Store:
     """`folder` is where files go; by default, the system's place for temporary ones."""
 
     def __init__(self, room: int, folder: Path | None = None) -> None:
-        self.room, self.folder = room, folder
+        self.rooms, self.folder = {CPU: room}, folder
 
     @contextmanager
-    def place(self, size: int) -> Iterator[Path | None]:
-        """Takes `size` bytes of the room and yields None or, if they are not left, a new folder."""
-        if size > self.room:
+    def place(self, size: int, near: torch.device = CPU) -> Iterator[Place]:
+        """Takes `size` bytes on that device or the CPU or, if they are not left, a new folder."""
+        if near.type == "cuda" and near not in self.rooms:
+            self.rooms[near] = int(SHARE_OF_GPU * torch.cuda.mem_get_info(near)[0])
+        device = next((own for own in (near, CPU) if size <= self.rooms.get(own, -1)), None)
+        if device is None:
             with TemporaryDirectory(prefix="activations-", dir=self.folder) as folder:
                 yield Path(folder)
             return
-        self.room -= size
+        self.rooms[device] -= size
         try:
-            yield None
+            yield device
         finally:
-            self.room += size
+            self.rooms[device] += size
 
 
 class Shelf:
     """Tensors by number, in memory or in a folder."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder, self.held = folder, dict[int, Tensor]()
+    def __init__(self, place: Place) -> None:
+        self.place, self.held = place, dict[int, Tensor]()
 
     def __setitem__(self, number: int, tensor: Tensor) -> None:
-        tensor = tensor.detach().cpu().contiguous()
-        if self.folder:
-            (self.folder / str(number)).write_bytes(save({"": tensor}))
+        tensor = tensor.detach().contiguous()
+        if isinstance(self.place, Path):
+            (self.place / str(number)).write_bytes(save({"": tensor}))
         elif number in self.held:
             self.held[number].copy_(tensor)  # New memory at each layer would fragment the heap.
         else:
-            self.held[number] = tensor.clone()
+            self.held[number] = tensor.to(self.place, copy=True)
 
     def __getitem__(self, number: int) -> Tensor:
-        return (
-            load((self.folder / str(number)).read_bytes())[""] if self.folder else self.held[number]
-        )
+        if isinstance(self.place, Path):
+            return load((self.place / str(number)).read_bytes())[""]
+        return self.held[number]
 
 
 class Pairs:
     """A block's X and Y, filled batch by batch, as a cache for the engine."""
 
-    def __init__(self, rows: int, width: int, folder: Path | None) -> None:
-        self.folder = folder
-        self.x, self.y = (torch.empty(0 if folder else rows, width) for _ in range(2))
+    def __init__(self, rows: int, width: int, place: Place) -> None:
+        self.folder, device = (place, CPU) if isinstance(place, Path) else (None, place)
+        self.x, self.y = torch.empty(2, 0 if self.folder else rows, width, device=device)
         self.rewind()
 
     def rewind(self) -> None:
         self.rows, self.shards = 0, count()
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        x, y = (side.flatten(0, -2).to("cpu", torch.float32) for side in (x, y))
+        x, y = (side.flatten(0, -2).to(self.x) for side in (x, y))
         first, self.rows = self.rows, self.rows + len(x)
         if self.folder:
             shard = self.folder / f"shard_{next(self.shards):07}.safetensors"
@@ -78,4 +85,12 @@ class Pairs:
     def cache(self) -> _engine.Cache:
         if self.folder:
             return _engine.Cache(self.folder)
-        return _engine.Cache(array(self.x), array(self.y))
+        return engine_for(self.x.device).cache_of(self.x, self.y)
+
+
+def start_pairs(
+    rows: int, width: int, store: Store, stack: ExitStack, near: torch.device = CPU
+) -> Pairs:
+    """For the engine that suits the device. Their place in the store lasts as long as the stack."""
+    place = store.place(8 * rows * width, engine_for(near).device)
+    return Pairs(rows, width, stack.enter_context(place))

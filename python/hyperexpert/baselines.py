@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from . import _engine
-from .activations import Pairs, Store
+from .activations import Store, start_pairs
 from .block import Block, Mlp
 from .corpus import count_tokens
 from .engine import expert_of
@@ -138,7 +138,7 @@ def make_baselines(
     influences, sizes = {}, {}
     rows, width = count_tokens(batches), model.config.get_text_config().hidden_size
     with ExitStack() as stack, progress.stage("making baselines", len(layers)) as advance:
-        pairs = Pairs(rows, width, stack.enter_context(store.place(8 * rows * width)))
+        pairs = start_pairs(rows, width, store, stack)
         walk = start_walk(model, batches, store, stack)
         for index in range(max(layers) + 1):
             with resident(model, index):

@@ -1,7 +1,10 @@
-"""Hands tensors to the C++ engine, and takes them back. fp32 tensors on the CPU are not copied."""
+"""Hands tensors to the C++ engine, which does not copy fp32 ones that are on its device."""
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -9,26 +12,48 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import _engine
-from .block import Block, Form
+from .block import Block
 from .hyper_expert import GemmaHyperExpert
 
 Array = NDArray[np.float32]
+CPU = torch.device("cpu")
+
+
+def dense(tensor: Tensor, device: torch.device = CPU) -> Tensor:
+    return tensor.detach().to(device, torch.float32).contiguous()
 
 
 def array(tensor: Tensor) -> Array:
-    return tensor.detach().to("cpu", torch.float32).contiguous().numpy()
+    return dense(tensor).numpy()
 
 
-def arrays(block: Block) -> dict[str, Array]:
-    return {name: array(tensor) for name, tensor in block.state_dict().items()}
+def weights_of(block: Block, device: torch.device = CPU) -> dict[str, Tensor]:
+    return {name: dense(tensor, device) for name, tensor in block.state_dict().items()}
 
 
-def tensors(named: Mapping[str, Array]) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(values) for name, values in named.items()}
+@dataclass(frozen=True)
+class Engine:
+    """The part of the engine that fits students, and the device of the tensors that it takes."""
+
+    device: torch.device = CPU
+    gram: type[_engine.Gram] = _engine.Gram
+    cache_of: Callable[[Tensor, Tensor], _engine.Cache] = _engine.cache_of
+    layer_type: type[_engine.Layer] = _engine.Layer
+
+    def layer(self, teacher: Block, cache: _engine.Cache, sensitivity: Tensor) -> _engine.Layer:
+        weights = weights_of(teacher, self.device)
+        return self.layer_type(teacher.form, weights, cache, dense(sensitivity))
 
 
-def block_of(form: Form, named: Mapping[str, Array]) -> Block:
-    return Block(form, tensors(named))
+def engine_for(device: torch.device) -> Engine:
+    """The CPU's, unless the device is a GPU and the package was installed where nvcc is."""
+    name = f"{__package__}._engine_{device.type}"
+    if device == CPU or not find_spec(name):
+        return Engine()
+    module = import_module(name)
+    module.use_device(device.index)
+    module.set_threads(torch.get_num_threads())
+    return Engine(device, module.Gram, module.cache_of, module.Layer)
 
 
 def distill(
@@ -50,7 +75,7 @@ def distill(
 
     `parameters` chooses the sizes that are not given. The result's `errors` are the held-out ones.
     """
-    cache = _engine.Cache(array(torch.as_tensor(x)), array(torch.as_tensor(y)))
+    cache = _engine.cache_of(dense(torch.as_tensor(x)), dense(torch.as_tensor(y)))
     _engine.set_threads(torch.get_num_threads())
     named, errors = _engine.distill(
         cache, c, r, b, parameters, steps, batch, lr, seed, normalize, on_step
@@ -60,10 +85,10 @@ def distill(
     return expert
 
 
-def expert_of(named: Mapping[str, Array]) -> GemmaHyperExpert:
+def expert_of(named: Mapping[str, Tensor]) -> GemmaHyperExpert:
     c, d = named["enc.weight"].shape
     r, b = len(named["g_u.weight"]) // d, len(named["b_fc.weight"])
     with torch.device("meta"):
         expert = GemmaHyperExpert(d, c, r, b, normalize="input_scale" in named)
-    expert.load_state_dict(tensors(named), assign=True)
+    expert.load_state_dict(named, assign=True)
     return expert

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .activations import Pairs, Store
+from .activations import Pairs, Store, start_pairs
 from .block import Block
 from .check import EndOfPass
 from .corpus import Corpus, count_tokens
@@ -63,7 +63,7 @@ def fit_in_order(
     own, students = corpus.training[team.share], dict[int, nn.Module]()
     work = len(layers) + SHARE_OF_WALKING * (max(layers, default=-1) + 1 - len(layers))
     with ExitStack() as stack, progress.stage("fitting", work) as advance:
-        pairs = Pairs(rows, width, stack.enter_context(store.place(8 * rows * width)))
+        pairs = start_pairs(rows, width, store, stack, model.device)
         start = partial(start_walk, model, store=store, stack=stack)
         checks = start(corpus.held_out), start(corpus.held_out)
         teacher = start(own)
@@ -71,7 +71,8 @@ def fit_in_order(
 
         def pair(index: int, number: int) -> tuple[Tensor, Tensor]:
             x, y = teacher.step_tapped(index, number)
-            return (shrunk.block_input(number) if shrunk and students else x).cpu(), y.cpu()
+            x = shrunk.block_input(number) if shrunk and students else x
+            return (x, y) if team.count == 1 else (x.cpu(), y.cpu())
 
         def capture(index: int, stepped: list[Walk]) -> Pairs:
             with progress.timing("running layers"), blocks_on_engine(model, [index]):

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from . import _engine
 from .block import Block
-from .engine import array, arrays
+from .engine import array, weights_of
 from .layers import block_replaced
 from .ops import linear, suits_engine
 from .weights import read_block
@@ -44,7 +44,7 @@ class EngineBlock(nn.Module):
 
     def __init__(self, block: Block) -> None:
         super().__init__()
-        self.block = _engine.Block(block.form, arrays(block))
+        self.block = _engine.Block(block.form, weights_of(block))
 
     def forward(self, x: Tensor) -> Tensor:
         out = x.new_empty(x.shape)

@@ -24,6 +24,7 @@ from .budget import (
 )
 from .check import check_family
 from .corpus import Corpus, Remember, Writer, count_tokens, default_tokens, forget, gather
+from .engine import engine_for
 from .families import check_layer
 from .fitting import fit_in_order
 from .folder import make_saveable
@@ -126,6 +127,8 @@ def shrink_model(
     if replacements(model):
         raise ValueError("this model has been shrunk already: start again from its teacher")
     check_size(model, options)
+    if engine_for(model.device).device != model.device:
+        space.progress.say(f"this install has no engine for {model.device}: the CPU fits students")
     teacher, config = teacher_of(model), model.config.get_text_config()
     with running(model, compute_dtype):
         probe = torch.tensor([tokenizer.encode("the family of this model is checked first")])

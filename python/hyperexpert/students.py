@@ -14,7 +14,7 @@ from .activations import Pairs
 from .block import Block
 from .budget import multiple_for
 from .corpus import Remember
-from .engine import Array, array, arrays, tensors
+from .engine import engine_for
 from .options import Options
 from .progress import Progress
 from .ranks import ALONE, Team
@@ -94,8 +94,8 @@ class Students:
     ) -> dict[str, Tensor]:
         survey, mixes = self.surveys[index], self._candidates(index, teacher)
         with self.progress.timing("measuring neurons"):
-            layer = _engine.Layer(teacher.form, arrays(teacher), cache, array(survey.sensitivity))
-        figures, best = list[list[float]](), dict[str, Array]()
+            layer = engine_for(self.model.device).layer(teacher, cache, survey.sensitivity)
+        figures, best = list[list[float]](), dict[str, Tensor]()
         for mix in mixes:
             with self.progress.timing("choosing neurons"):
                 student = self._start(index, layer, mix)
@@ -105,9 +105,10 @@ class Students:
             if all(after < row[-1] for row in figures):
                 best = student
             figures.append([mix.generator, mix.base, before, after])
-        return tensors(best) | {FIGURES: torch.tensor(figures, dtype=torch.float64)}
+        stored = {name: tensor.cpu() for name, tensor in best.items()}
+        return stored | {FIGURES: torch.tensor(figures, dtype=torch.float64)}
 
-    def _start(self, index: int, layer: _engine.Layer, mix: Mix) -> dict[str, Array]:
+    def _start(self, index: int, layer: _engine.Layer, mix: Mix) -> dict[str, Tensor]:
         if self.mixes is None:
             return layer.narrowed(self.widths[index])
         size, multiple = self.surveys[index].size(self.widths[index]), multiple_for(self.surveys)

@@ -1,7 +1,7 @@
 """One pass there and back over a sample of the text: what each block's errors cost the model's
 predictions, and what narrowing its MLPs would."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +12,9 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from . import _engine
-from .activations import Pairs, Shelf, Store
+from .activations import Shelf, Store, start_pairs
 from .block import Block
-from .engine import array, arrays
+from .engine import dense, engine_for
 from .families import decoder_layers
 from .kernels import blocks_on_engine
 from .layers import tap
@@ -96,13 +96,13 @@ def survey(
     depth, width = len(decoder_layers(model)), model.config.get_text_config().hidden_size
     rows, size = sum(map(torch.numel, batches)), hidden_bytes(model, batches)
     back = range(depth - 1, min(layers) - 1, -1)
-    found = {}
+    found, engine = {}, engine_for(model.device)
     with ExitStack() as stack, progress.stage("surveying", depth + 4 * len(back)) as advance:
-        pairs = Pairs(rows, width, stack.enter_context(store.place(8 * rows * width)))
+        pairs = start_pairs(rows, width, store, stack, model.device)
         walk, inputs = start_walk(model, batches, store, stack), {}
         for index in range(depth):
             if index in back:
-                inputs[index] = Shelf(stack.enter_context(store.place(size)))
+                inputs[index] = Shelf(stack.enter_context(store.place(size, model.device)))
                 for number in range(len(batches)):
                     inputs[index][number] = walk.hidden[number]
             with resident(model, index), blocks_on_engine(model, [index]):
@@ -111,23 +111,21 @@ def survey(
         _start_gradients(walk, seed)
         for index in back:
             with resident(model, index):
-                gradients = _engine.Gram(width)
+                gradients = engine.gram(width)
                 pairs.rewind()
-                with tap(model, index, pairs.add, partial(_add_rows, gradients.add)):
+                with tap(model, index, pairs.add, partial(_add_rows, gradients, engine.device)):
                     _step_back(walk, index, inputs.pop(index))
                 if index in layers:
                     block, sensitivity = read_block(model, index), gradients.mean()
-                    layer = _engine.Layer(block.form, arrays(block), pairs.cache(), sensitivity)
-                    found[index] = Survey(
-                        torch.from_numpy(sensitivity), layer.costs(), count_values(block)
-                    )
+                    layer = engine.layer(block, pairs.cache(), sensitivity)
+                    found[index] = Survey(sensitivity, layer.costs(), count_values(block))
                     del block, layer  # They would keep this layer's weights beside the next's.
             advance(4)
     return found
 
 
-def _add_rows(add: Callable[..., None], rows: Tensor) -> None:
-    add(array(rows))
+def _add_rows(gram: _engine.Gram, device: torch.device, rows: Tensor) -> None:
+    gram.add(dense(rows, device))
 
 
 @torch.enable_grad()

@@ -112,5 +112,5 @@ def start_walk(
     ends: Ends = nullcontext,
 ) -> Walk:
     """Its place in the store lasts as long as the stack."""
-    shelf = Shelf(stack.enter_context(store.place(hidden_bytes(model, batches))))
+    shelf = Shelf(stack.enter_context(store.place(hidden_bytes(model, batches), model.device)))
     return Walk(model, batches, shelf, ends)

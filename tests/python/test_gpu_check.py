@@ -53,6 +53,7 @@ def test_the_verdict_and_the_ratio_come_before_the_rest(gpu_check):
     status, result = gpu_check()
     assert status == 0
     order = [FIRST_VERDICT + "correct", RATIO, "building test_cuda:", "all tests: correct"]
+    order += ["building package: passed", "shrink, heal and evaluate: passed"]
     assert sorted(order, key=result.index) == order
 
 
