@@ -20,6 +20,9 @@ void add_training_flags(CLI::App& app, hx::DistillOptions& options) {
   add_list("--b", options.b, "The width of the dense base (d); several sweep");
   add_list("--layers", options.layers, "The layers to train (all)");
   app.add_option("--budget", options.budget, "The most parameters over all layers");
+  app.add_option("--multiple", options.multiple,
+                 "Of the sizes that --budget chooses; 8 suits a GPU")
+      ->capture_default_str();
   app.add_option("--steps", options.steps, "Steps for each layer")->capture_default_str();
   app.add_option("--batch", options.batch, "Tokens in a step")->capture_default_str();
   app.add_option("--lr", options.lr, "The peak learning rate (0.005 * sqrt(128/d))");

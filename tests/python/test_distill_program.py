@@ -143,6 +143,13 @@ def test_a_budget_favours_the_layer_that_gains_more(layers, out):
     assert "trial" not in distill(layers, out, "--budget 3000 --steps 100 --resume")
 
 
+def test_a_budgets_sizes_can_be_multiples(layers, out):
+    distill(layers, out, "--budget 3000 --steps 2 --multiple 8")
+    for layer in (0, 2):
+        assert len(load_file(out / f"layer_{layer}/expert.safetensors")["b_fc.bias"]) % 8 == 0
+    distill(layers, out, "--budget 3000 --steps 2 --resume", error="--multiple was")
+
+
 @pytest.mark.parametrize("budget", [420, 1000, 1010, 1020])
 def test_a_budget_covers_the_input_scale(layers, out, budget):
     distill(layers, out, f"--budget {budget} --steps 2 --normalize")

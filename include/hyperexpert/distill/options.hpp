@@ -32,6 +32,9 @@ struct DistillOptions {
   /// down to whole chunks.
   Index chunk = 1;
   bool base_only = false;  // train no generator: c = r = 1, and g_v stays zero
+  /// Sizes that `budget` chooses are rounded down to a multiple of it, if they reach it. cuBLAS's
+  /// fastest kernels need 8.
+  Index multiple = 1;
 };
 
 using DistillCallbacks = TrainCallbacks;  // the loss is about 1 for the identity
@@ -42,6 +45,7 @@ inline void check_options(const DistillOptions& options, DType dtype) {
   for (const Index c : options.c) require_positive("distill", "`c`", c);
   for (const Index r : options.r) require_positive("distill", "`r`", r);
   for (const Index b : options.b) require_positive("distill", "`b`", b);
+  require_positive("distill", "`multiple`", options.multiple);
   check_training(
       "distill", options.steps, options.lr.value_or(1),
       {.batch = options.batch, .buffer_mib = options.buffer_mib, .chunk = options.chunk});
@@ -56,23 +60,26 @@ inline void check_options(const DistillOptions& options, DType dtype) {
 /// All options that the weights depend on, under the keys that files keep them by.
 inline Metadata settings_of(const DistillOptions& options, DType dtype) {
   const auto flag = [](bool on) { return on ? "on" : "off"; };
-  return {{"--c", spell(options.c)},
-          {"--r", spell(options.r)},
-          {"--b", spell(options.b)},
-          {"--steps", std::to_string(options.steps)},
-          {"--batch", std::to_string(options.batch)},
-          {"--lr", options.lr ? Record(*options.lr).dump() : "default"},
-          {"--seed", std::to_string(options.seed)},
-          {"--dtype", dtype == DType::bf16   ? "bf16"
-                      : dtype == DType::fp32 ? "fp32"
-                                             : "fp64"},
-          {"--normalize", flag(options.normalize)},
-          {"--baseline", flag(options.baseline)},
-          {"--chunk", std::to_string(options.chunk)},
-          {"--base-only", flag(options.base_only)},
-          {"--lean", flag(options.lean)},
-          {"--budget", options.budget ? std::to_string(*options.budget) : "none"},
-          {"--buffer-mib", std::to_string(options.buffer_mib)}};
+  Metadata settings{{"--c", spell(options.c)},
+                    {"--r", spell(options.r)},
+                    {"--b", spell(options.b)},
+                    {"--steps", std::to_string(options.steps)},
+                    {"--batch", std::to_string(options.batch)},
+                    {"--lr", options.lr ? Record(*options.lr).dump() : "default"},
+                    {"--seed", std::to_string(options.seed)},
+                    {"--dtype", dtype == DType::bf16   ? "bf16"
+                                : dtype == DType::fp32 ? "fp32"
+                                                       : "fp64"},
+                    {"--normalize", flag(options.normalize)},
+                    {"--baseline", flag(options.baseline)},
+                    {"--chunk", std::to_string(options.chunk)},
+                    {"--base-only", flag(options.base_only)},
+                    {"--lean", flag(options.lean)},
+                    {"--budget", options.budget ? std::to_string(*options.budget) : "none"},
+                    {"--buffer-mib", std::to_string(options.buffer_mib)}};
+  // Runs that were stored without this key have 1.
+  if (options.multiple > 1) settings["--multiple"] = std::to_string(options.multiple);
+  return settings;
 }
 
 }  // namespace detail

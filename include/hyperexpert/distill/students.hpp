@@ -45,13 +45,18 @@ inline Sizes sizes_within(Index d, Index parameters, const DistillOptions& optio
   const Index r = or_default(options.r, default_rank).front();
   parameters -= untrained_values(d, options);
   const Index per_code = d + 1 + 2 * r * d;
+  const auto rounded = [&](Index size) {
+    return size < options.multiple ? std::max<Index>(size, 1) : size - size % options.multiple;
+  };
   if (!options.b.empty()) {
     const Index b = options.b.front();
     const Index c = (parameters - expert_params(d, 0, r, b)) / per_code;
-    return {d, std::max<Index>(c, 1), r, b, options.normalize, options.chunk};
+    return {d, rounded(c), r, b, options.normalize, options.chunk};
   }
-  const Index c = or_default(options.c, std::max<Index>(parameters / 10 / per_code, 1)).front();
-  return with_widest_base({d, c, r, 1, options.normalize, options.chunk}, parameters);
+  const Index c = or_default(options.c, rounded(parameters / 10 / per_code)).front();
+  Sizes sizes = with_widest_base({d, c, r, 1, options.normalize, options.chunk}, parameters);
+  sizes.b = rounded(sizes.b);
+  return sizes;
 }
 
 /// Every combination of the sizes given, once.
