@@ -45,7 +45,7 @@ class HealOptions:
     tokens: int = 1 << 20  # Of text, each of which is trained on `passes` times.
     own_share: float = Options.own_share
     passes: int = 1
-    lr: float = 0.005  # The peak rate, relative to each tensor's RMS.
+    lr: float = 0.001  # The peak rate, relative to each tensor's RMS.
     batch: int = 1024  # Tokens in a step, over all processes, and at least one window.
     seed: int = 0
 
