@@ -59,8 +59,9 @@ def room_to_shrink(
     tokens = options.tokens or default_tokens(model)
     students = int(4 * keep * sum(map(count_values, blocks)))
     grams = max(8 * sum(w * w for w in block.widths()) for block in blocks)
+    largest_share = keep if options.portable else min(UNEVENNESS * keep, 1)
     # Weights, gradients, two moments, the start, and the best of the mixes so far.
-    fitting = grams + int(24 * min(UNEVENNESS * keep, 1) * max(map(count_values, blocks)))
+    fitting = grams + int(24 * largest_share * max(map(count_values, blocks)))
     surveys = 4 * width * width * len(blocks)
     stages = BATCH_BYTES + surveys + max(fitting, _logits_bytes(model, None))
 

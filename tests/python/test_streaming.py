@@ -125,5 +125,6 @@ def test_layers_stay_on_disk_only_if_they_have_to(tmp_path, monkeypatch):
         model = AutoModelForCausalLM.from_config(config)
     assert not room.room_to_shrink(model, Options(0.33), 4, None, tmp_path).on_disk
     assert room.room_to_shrink(model, Options(0.33), 4, 2 << 30, tmp_path).on_disk
+    assert room.room_to_shrink(model, Options(0.5, portable=True), 4, 2 << 30, tmp_path).on_disk
     with pytest.raises(ValueError, match="with one layer held at a time"):
         room.room_to_shrink(model, Options(0.33), 4, 1 << 30, tmp_path)
