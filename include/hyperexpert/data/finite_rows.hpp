@@ -47,7 +47,8 @@ void require_finite_side(const char* side, const Tensor<B, float>& values) {
   auto counts = Tensor<B, float>::uninitialized({rows});
   for_each_row<B>(rows, width, CountNonFinite{values.data(), width, counts.mutable_data()});
   const std::vector<float> bad = counts.to_vector();
-  const Index row = std::ranges::find_if(bad, [](float count) { return count > 0; }) - bad.begin();
+  const Index row =
+      std::find_if(bad.begin(), bad.end(), [](float count) { return count > 0; }) - bad.begin();
   if (row == rows) return;
   const std::vector<float> own = download<B>(values.data() + row * width, width);
   require_finite_rows(cache_in_memory, side, row, own.data(), 1, width);

@@ -201,10 +201,10 @@ class BatchStream {
         slots.push_back((position - first) * options_.chunk + row - chunk.first);
       }
       if (options_.chunk == 1) continue;
-      std::ranges::transform(
-          read_summary(reader, chunk), scaling_.input,
-          summaries.begin() + (position - first) * width,
-          [](float value, float scale) { return static_cast<T>(value * scale); });
+      const std::vector<float> summary = read_summary(reader, chunk);
+      T* out = summaries.data() + (position - first) * width;
+      for (std::size_t i = 0; i < summary.size(); ++i)
+        out[i] = static_cast<T>(summary[i] * scaling_.input[i]);
     }
     if (options_.chunk > 1) {
       into.summary.assign(summaries);

@@ -135,11 +135,11 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(small_products_in_one_call_equal_those_made_singly
   hx::Rng rng(8);
   const auto a = hx::randn<Gpu, T>({24, 24}, rng);
   const auto b = hx::randn<Gpu, T>({24, 24}, rng);
-  auto together = hx::randn<Gpu, T>({7, 24, 24}, rng);
+  auto together = hx::randn<Gpu, T>({10, 24, 24}, rng);
   auto singly = together.clone();
   const auto list_into = [&](T* c) {
     std::vector<hx::Product<T>> list;
-    for (const Index m : {5, 0, 24, 1, 9, 3, 2}) {
+    for (const Index m : {5, 0, 24, 1, 9, 3, 2, 8, 8, 17}) {
       const Index k = m == 9 ? 0 : 24 - m / 2;
       list.push_back({m,
                       17,
@@ -150,7 +150,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(small_products_in_one_call_equal_those_made_singly
                       24,
                       m == 24 ? c : nullptr,
                       m == 1 ? b.data() : nullptr});
-      c += 24 * 24;
+      c += a.size();
     }
     return list;
   };

@@ -68,8 +68,9 @@ BOOST_AUTO_TEST_CASE(batches_are_the_cpus_wherever_the_cache_is) {
     std::vector<double> all;
     for (int step = 0; step < 5; ++step) {
       const auto& batch = stream.next();
-      for (const auto& part : {batch.x, batch.y, batch.weight})
-        std::ranges::copy(part.to_vector(), std::back_inserter(all));
+      for (const auto& part : {batch.x, batch.y, batch.weight}) {
+        for (const float value : part.to_vector()) all.push_back(value);
+      }
     }
     return all;
   };

@@ -80,14 +80,15 @@ void multiply(const Product<T, Out>& p) {
 
 #if CUBLAS_VERSION >= 120500
 
-/// Whether there are several, each too small to fill the GPU, and aligned as one call needs them.
+/// Whether there are many, each too small to fill the GPU, and aligned as one call needs them.
 template <class T>
 bool suits_one_call(std::span<const Product<T>> list) {
   const auto suits = [](const Product<T>& p) {
     return !has_terms(p) || (p.m * p.n * p.k <= Index{1} << 30 && are_packs(p.a.stride, p.a.data) &&
                              are_packs(p.b.stride, p.b.data) && are_packs(p.c_stride, p.c));
   };
-  return std::ranges::count_if(list, has_terms<T, T>) >= 4 && std::ranges::all_of(list, suits);
+  return std::count_if(list.begin(), list.end(), has_terms<T, T>) >= 8 &&
+         std::all_of(list.begin(), list.end(), suits);
 }
 
 /// The same for a list, such as an MoE layer's. Each product is a group of its own.
