@@ -28,7 +28,7 @@ struct alignas(16) Pack {
 
 template <class T, class... Others>
 HX_KERNEL bool are_packs(Index n, const T* first, const Others*... others) {
-  const std::uintptr_t addresses =
+  const auto addresses =
       (reinterpret_cast<std::uintptr_t>(first) | ... | reinterpret_cast<std::uintptr_t>(others));
   return n % Pack<T>::size == 0 && addresses % sizeof(Pack<T>) == 0;
 }
