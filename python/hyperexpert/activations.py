@@ -66,7 +66,8 @@ class Pairs:
     """A block's X and Y, filled batch by batch, as a cache for the engine."""
 
     def __init__(self, rows: int, width: int, place: Place) -> None:
-        self.folder, device = (place, CPU) if isinstance(place, Path) else (None, place)
+        self.folder = place if isinstance(place, Path) else None
+        device = CPU if isinstance(place, Path) else place
         self.x, self.y = torch.empty(2, 0 if self.folder else rows, width, device=device)
         self.rewind()
 
