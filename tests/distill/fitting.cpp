@@ -104,7 +104,7 @@ BOOST_AUTO_TEST_CASE(a_budget_goes_where_it_gains_most_and_is_never_passed) {
     BOOST_TEST((parameters - 33 < count && count <= parameters));
     const auto even = hx::detail::sizes_within(16, parameters, {.multiple = 8});
     BOOST_TEST((hx::detail::Candidate{"", even}.parameters() <= parameters));
-    BOOST_TEST((hx::detail::Candidate{"", even}.parameters() > parameters - 8 * 33));
+    BOOST_TEST((hx::detail::Candidate{"", even}.parameters() > parameters - hx::Index{8} * 33));
     for (const Index size : {even.c, even.b}) BOOST_TEST((size < 8 || size % 8 == 0));
   }
   support::check_error([] { hx::detail::BudgetRange(16, 3, {.budget = 581}); }, {"581", "582"});

@@ -4,6 +4,7 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <fstream>
 #include <iterator>
 
@@ -68,7 +69,7 @@ BOOST_AUTO_TEST_CASE(batches_are_the_cpus_wherever_the_cache_is) {
     std::vector<double> all;
     for (int step = 0; step < 5; ++step) {
       const auto& batch = stream.next();
-      for (const auto& part : {batch.x, batch.y, batch.weight}) {
+      for (const auto& part : std::array{batch.x, batch.y, batch.weight}) {
         for (const float value : part.to_vector()) all.push_back(value);
       }
     }
