@@ -1,6 +1,8 @@
 #pragma once
 
-// The kernels that stand in for PyTorch's while a teacher runs on a CPU.
+// The kernels that stand in for PyTorch's while a model runs on a CPU.
+
+#include <nanobind/stl/array.h>
 
 #include "layer.hpp"
 
@@ -57,6 +59,46 @@ inline void attention_gradients(const Array& q, const Array& k, const Array& v, 
                                                     sink(2)});
 }
 
+/// What the generated expert's two passes share: x [tokens, d], z [tokens, c], g_u and g_v
+/// [r·d, c], and P [tokens, r, c] and (a, h) [2, tokens, r], which the forward pass writes.
+inline hx::detail::GeneratedPasses<float> passes_of(const std::array<Array, 6>& arrays) {
+  const auto& [x, z, g_u, g_v, p, hidden] = arrays;
+  const hx::Shape kept = view(p).shape();
+  hx::require(kept.rank() == 3 && x.ndim() == 2, "generated: x must be a matrix, and P a stack");
+  const Index tokens = kept[0];
+  const Index r = kept[1];
+  const Index c = kept[2];
+  const Index d = view(x).shape()[1];
+  hx::require(view(x).shape()[0] == tokens && view(z).shape() == hx::Shape{tokens, c} &&
+                  view(g_u).shape() == hx::Shape{r * d, c} && g_v.size() == g_u.size() &&
+                  view(hidden).size() == 2 * tokens * r,
+              "generated: x ", view(x).shape(), ", z ", view(z).shape(), ", g_u ",
+              view(g_u).shape(), " and g_v ", view(g_v).shape(), " do not fit");
+  return {tokens,     d,
+          x.data(),   g_u.data(),
+          g_v.data(), {r, c, z.data(), p.data(), hidden.data(), hidden.data() + tokens * r}};
+}
+
+/// Adds V gelu(U x) to `base`, into `out`.
+inline void generated(const std::array<Array, 6>& arrays, const Array& base, const Array& out) {
+  hx::require(base.size() == arrays[0].size() && out.size() == base.size(),
+              "generated: the base and the result do not fit x");
+  passes_of(arrays).forward(hx::detail::inference_recorder<Cpu>(), base.data(), out.data());
+}
+
+/// Writes those gradients of the first four arrays that are given.
+inline void generated_gradients(const std::array<Array, 6>& arrays, const Array& d_out,
+                                const std::array<std::optional<Array>, 4>& gradients) {
+  hx::require(d_out.size() == arrays[0].size(), "generated: the gradient does not fit x");
+  const auto sink = [&](std::size_t i) {
+    const std::optional<Array>& to = gradients[i];
+    hx::require(!to || to->size() == arrays[i].size(), "generated: gradient ", i, " does not fit");
+    return hx::Sink<float>{to ? to->data() : nullptr};
+  };
+  passes_of(arrays).backward(hx::detail::inference_recorder<Cpu>(), d_out.data(),
+                             {sink(0), sink(1), sink(2), sink(3)});
+}
+
 /// out = y − x, in one piece, so that each expert's weights are read once.
 inline void block_change(const SharedBlock<Cpu>& shared, const Array& x, const Array& out) {
   hx::Recorder<Cpu>& tape = hx::detail::inference_recorder<Cpu>();
@@ -71,6 +113,8 @@ inline void bind_kernels(nb::module_& module) {
   module.def("multiply", multiply, arg("a"), arg("b"), arg("bias").none(), arg("out").noconvert());
   module.def("attention", attention);
   module.def("attention_gradients", attention_gradients);
+  module.def("generated", generated);
+  module.def("generated_gradients", generated_gradients);
   module.def("total_memory", Cpu::total_memory);
   nb::class_<SharedBlock<Cpu>>(module, "Block")
       .def(nb::init<nb::handle, ArraysOn<Cpu>>())

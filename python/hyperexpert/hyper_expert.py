@@ -14,10 +14,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-try:  # Where the package is installed, products on a CPU run on its kernels.
-    from hyperexpert.ops import linear
+try:  # Where the package is installed, an expert on a CPU runs on its kernels.
+    from hyperexpert.ops import generated, linear
 except ImportError:
     from torch.nn.functional import linear  # type: ignore[assignment]
+
+    def generated(x: Tensor, z: Tensor, g_u: Tensor, g_v: Tensor, base: Tensor) -> Tensor | None:
+        return None
+
 
 FORMAT_VERSION = 1
 NORMALIZE_EPS = 1e-5
@@ -80,9 +84,12 @@ class GemmaHyperExpert(nn.Module):
     def change(self, x: Tensor) -> Tensor:
         """What the expert adds to x."""
         u = self._branch_input(x).reshape(-1, self.d)
-        z = gelu_tanh(self.enc(u))
-        generated: Tensor = self.g_v(z, gelu_tanh(self.g_u(z, u)))
-        return (self._dense(u) + generated).view(x.shape).to(x.dtype)
+        z, base = gelu_tanh(self.enc(u)), self._dense(u)
+        hooked = any(g._forward_pre_hooks or g._forward_hooks for g in (self.g_u, self.g_v))
+        out = None if hooked else generated(u, z, self.g_u.weight, self.g_v.weight, base)
+        if out is None:
+            out = base + self.g_v(z, gelu_tanh(self.g_u(z, u)))
+        return out.view(x.shape).to(x.dtype)
 
     def _dense(self, u: Tensor) -> Tensor:
         out: Tensor = self.b_proj(gelu_tanh(self.b_fc(u)))

@@ -1,11 +1,14 @@
-"""The engine's product as a PyTorch op, `hyperexpert::linear`, with its gradients.
+"""The engine's product and generated expert as PyTorch ops, with their gradients.
 
-Saved model folders import `linear` from here where the package is installed, so that name stays.
+Saved model folders import `linear` and `generated` from here where the package is installed, so
+those names stay.
 """
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,6 +25,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     multiply = torch.ops.hyperexpert.linear if needs_gradient(x, weight, bias) else _product
     out: Tensor = multiply(x.reshape(-1, x.shape[-1]), weight, bias)
     return out.view(*x.shape[:-1], len(weight))
+
+
+def generated(x: Tensor, z: Tensor, g_u: Tensor, g_v: Tensor, base: Tensor) -> Tensor | None:
+    """base + V gelu(U x), with U = g_u z and V = g_v z for each row; None if the engine cannot."""
+    if not (suits_engine(x, z, g_u, g_v, base) and len(x) >= LEAST_ROWS and g_u.numel()):
+        return None
+    out: Tensor = torch.ops.hyperexpert.generated(x, z, g_u, g_v, base)[0]
+    return out
 
 
 def suits_engine(*tensors: Tensor | None) -> bool:
@@ -67,8 +78,59 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return linear(gradient, weight.T) if for_x else None, of_weight, of_bias
 
 
+def _arrays(*tensors: Tensor) -> list[NDArray[np.float32]]:
+    return [tensor.detach().contiguous().numpy() for tensor in tensors]
+
+
+def _generated_outputs(x: Tensor, z: Tensor, g_u: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+    """The result, and what ops/generated_expert.hpp keeps for the gradients: P, and a and h."""
+    (tokens, c), r = z.shape, len(g_u) // x.shape[1]
+    return x.new_empty(x.shape), x.new_empty(tokens, r, c), x.new_empty(2, tokens, r)
+
+
+def _generate(*inputs: Tensor) -> tuple[Tensor, ...]:
+    (*factors, base), (out, *kept) = inputs, _generated_outputs(*inputs)
+    _engine.set_threads(torch.get_num_threads())
+    _engine.generated(_arrays(*factors, *kept), *_arrays(base, out))
+    return out, *kept
+
+
+def _keep_generated(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _generated_gradients(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if gradient is None:
+        return (None,) * 5
+    saved = ctx.saved_tensors
+    if torch.is_grad_enabled() or not suits_engine(gradient):  # As for second derivatives.
+        return *torch.func.vjp(_by_formula, *saved[:4])[1](gradient), gradient
+    wanted = zip(saved[:4], ctx.needs_input_grad, strict=False)
+    found = [tensor.new_empty(tensor.shape) if needed else None for tensor, needed in wanted]
+    sinks = [None if tensor is None else tensor.numpy() for tensor in found]
+    _engine.set_threads(torch.get_num_threads())
+    _engine.generated_gradients(_arrays(*saved), _arrays(gradient)[0], sinks)
+    return *found, gradient
+
+
+def _by_formula(x: Tensor, z: Tensor, g_u: Tensor, g_v: Tensor) -> Tensor:
+    d, c = x.shape[1], z.shape[1]
+    h = functional.gelu((x @ g_u.reshape(-1, d, c) * z).sum(2).T, approximate="tanh")
+    return (h[:, :, None] * z[:, None]).flatten(1) @ g_v.reshape(d, -1).T
+
+
 _library = torch.library.Library("hyperexpert", "FRAGMENT")
 _library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 _library.impl("linear", _product, "CPU")
 _library.impl("linear", lambda x, weight, _bias: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
 torch.library.register_autograd("hyperexpert::linear", _gradients, setup_context=_keep)
+_library.define(
+    "generated(Tensor x, Tensor z, Tensor g_u, Tensor g_v, Tensor base) -> (Tensor, Tensor, Tensor)"
+)
+_library.impl("generated", _generate, "CPU")
+_library.impl("generated", _generated_outputs, "Meta")
+torch.library.register_autograd(
+    "hyperexpert::generated", _generated_gradients, setup_context=_keep_generated
+)

@@ -4,9 +4,10 @@ import pytest
 import torch
 from hyperexpert.block import Block, Form
 from hyperexpert.hyper_expert import GemmaHyperExpert
-from hyperexpert.ops import linear
+from hyperexpert.ops import generated, linear
 from peer import PerTokenExpert
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 
@@ -76,3 +77,47 @@ def test_a_block_runs_on_the_engine():
     tensors = {"base.up.weight": torch.randn(5, 4), "base.down.weight": torch.randn(4, 5)}
     block = Block(Form(4), tensors).requires_grad_()
     assert engine_nodes(block(torch.randn(16, 4)).grad_fn) == 2
+
+
+def generator_operands():
+    torch.manual_seed(0)
+    shapes = [(9, 6), (9, 5), (18, 5), (18, 5), (9, 6)]
+    return [(0.5 * torch.randn(shape)).requires_grad_() for shape in shapes]
+
+
+def per_token(x, z, g_u, g_v, base):
+    hidden = functional.gelu((z @ g_u.T).view(9, 3, 6) @ x[..., None], approximate="tanh")
+    return base + ((z @ g_v.T).view(9, 6, 3) @ hidden)[..., 0]
+
+
+@pytest.mark.parametrize("trained", [(0,), (1,), (2,), (3,), (4,), range(5)])
+def test_generated_gives_just_the_gradients_that_are_wanted(trained):
+    given = [t.requires_grad_(i in trained) for i, t in enumerate(generator_operands())]
+    wanted = [given[i] for i in trained]
+    out = generated(*given)
+    assert engine_nodes(out.grad_fn) == 1
+    assert_close(with_gradients(out, wanted), with_gradients(per_token(*given), wanted))
+
+
+def test_generated_has_second_derivatives():
+    def curvature(function):
+        given = generator_operands()
+        slopes = torch.autograd.grad(function(*given).square().sum(), given, create_graph=True)
+        return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), given)
+
+    assert_close(curvature(generated), curvature(per_token), rtol=1e-4, atol=1e-3)
+
+
+def test_generated_is_registered_and_refuses_shapes_that_do_not_fit():
+    x, z, g_u, g_v, base = given = generator_operands()
+    utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(torch.ops.hyperexpert.generated, given, test_utils=utilities)
+    with pytest.raises(ValueError, match=r"g_v \[12, 5\] do not fit"):
+        generated(x, z, g_u, g_v[:12], base)
+
+
+def test_a_pruned_generator_follows_its_weights():
+    expert, x = GemmaHyperExpert(6, 5, 3, 4), torch.randn(9, 6)
+    prune.identity(expert.g_v, "weight")
+    torch.nn.init.ones_(expert.g_v.weight_orig)
+    assert not torch.equal(expert(x), x)

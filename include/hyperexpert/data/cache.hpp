@@ -222,12 +222,22 @@ class CacheReader {
   /// use(tokens, first) for each piece of at most `piece` rows; `first` counts within `rows`.
   template <class Use>
   void for_each_piece(std::span<const Index> rows, std::size_t piece, const Use& use) {
-    for (std::size_t first = 0; first < rows.size(); first += piece) {
-      use(read(rows.subspan(first, std::min(piece, rows.size() - first))), first);
-    }
+    in_pieces(rows, piece, [&](auto some, std::size_t first) { use(read(some), first); });
+  }
+
+  /// The same with use(pairs, first), on back end B.
+  template <class B, class Use>
+  void for_each_piece_on(std::span<const Index> rows, std::size_t piece, const Use& use) {
+    in_pieces(rows, piece, [&](auto some, std::size_t first) { use(read_on<B>(some), first); });
   }
 
  private:
+  template <class Use>
+  static void in_pieces(std::span<const Index> rows, std::size_t piece, const Use& use) {
+    for (std::size_t first = 0; first < rows.size(); first += piece)
+      use(rows.subspan(first, std::min(piece, rows.size() - first)), first);
+  }
+
   void require_row(Index row) const {
     if (row < 0 || row >= cache_.rows())
       detail::fail(cache_.name(), " has ", cache_.rows(), " rows, and no row ", row);

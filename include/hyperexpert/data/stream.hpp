@@ -214,15 +214,14 @@ class BatchStream {
       B::zero(into.weight.mutable_data(), into.weight.bytes());
     }
     const Tensor<B, Index> places({std::ssize(slots)}, slots);
-    for (std::size_t done = 0; done < rows.size(); done += piece) {
-      const auto pairs = reader.read_on<B>({&rows[done], std::min(piece, rows.size() - done)});
+    reader.for_each_piece_on<B>(rows, piece, [&](const detail::Pairs<B>& pairs, std::size_t done) {
       for_each_row<B>(
           pairs.x.shape().rows(), width,
           detail::PrepareTokens<T>{width, pairs.x.data(), pairs.y.data(), places.data() + done,
                                    input_scale_.data(), scaling_.rescales ? 1.0F : 0.0F,
                                    1 / scaling_.output, scaling_.weight, into.x.mutable_data(),
                                    into.y.mutable_data(), into.weight.mutable_data()});
-    }
+    });
   }
 
   const Cache& cache_;

@@ -40,11 +40,9 @@ inline RelativeWeight relative_weight(const Cache& cache) {
 template <class B, class T, class Use>
 void for_each_batch(const Cache& cache, std::span<const Index> rows, std::size_t piece,
                     const Use& use) {
-  CacheReader reader(cache);
-  for (std::size_t first = 0; first < rows.size(); first += piece) {
-    const auto pairs = reader.read_on<B>(rows.subspan(first, std::min(piece, rows.size() - first)));
+  CacheReader(cache).for_each_piece_on<B>(rows, piece, [&](const Pairs<B>& pairs, std::size_t) {
     use(Batch<B, T>{cast<T>(pairs.x), cast<T>(pairs.y)});
-  }
+  });
 }
 
 template <class T>

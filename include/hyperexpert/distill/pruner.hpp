@@ -79,7 +79,8 @@ class Pruner {
     inverse.diagonal().setConstant(static_cast<float>(1 + ridge));
     invert(inverse);
     table_.leftCols(d_) = sizes_.asDiagonal() * outputs;
-    table_.middleCols(d_, d_) = product(table_.leftCols(d_), sensitivity);
+    table_.middleCols(d_, d_).setZero();
+    add_product(table_.middleCols(d_, d_), table_.leftCols(d_), sensitivity);
   }
 
   Index size() const { return std::ssize(neurons_); }

@@ -25,7 +25,7 @@ struct GeneratedRows {
   Index r;
   Index c;
   const T* z;  // [tokens, c]
-  const T* p;  // [tokens, r, c]
+  T* p;        // [tokens, r, c]
   Wide<T>* a;  // [tokens, r]
   Wide<T>* h;  // [tokens, r]
 
@@ -102,58 +102,87 @@ struct GeneratedBackward {
   }
 };
 
+/// The two passes on bare memory, so that another autodiff can call them too. The tape only lends
+/// scratch.
+template <class T>
+struct GeneratedPasses {
+  struct Gradients {  // each optional
+    Sink<T> x, z, g_u, g_v;
+  };
+
+  Index tokens;
+  Index d;
+  const T* x;
+  const T* g_u;
+  const T* g_v;
+  GeneratedRows<T> saved;
+
+  template <class B>
+  void forward(Recorder<B>& tape, const T* base, T* y) const {
+    const Scope<B> scratch(tape);
+    const Index c = saved.c;
+    const Index rc = saved.r * c;
+    multiply_each<T>(tape, saved.r, [&](Index j) {
+      return Product<T>{tokens,          c, d, matrix(x, d), matrix(g_u + j * d * c, c),
+                        saved.p + j * c, rc};
+    });
+    T* outer = workspace<T>(tape, tokens * rc);
+    for_each_row<B>(tokens * saved.r, c, GeneratedHidden<T>{saved, outer});
+    Product<T> second = LinearProducts<T>{tokens, rc, d, outer, g_v}.forward(y);
+    second.addend = base;
+    multiply_matrices<B>(second);
+  }
+
+  template <class B>
+  void backward(Recorder<B>& tape, const T* dy, const Gradients& to) const {
+    const Scope<B> scratch(tape);
+    const Index c = saved.c;
+    const Index rc = saved.r * c;
+    T* outer = workspace<T>(tape, tokens * rc);  // h ⊗ z, then Q, then da ⊗ z
+    auto* da = workspace<Wide<T>>(tape, tokens * saved.r);
+    for_each_row<B>(tokens * saved.r, c, OuterWithCode<T>{saved, outer});
+    const LinearProducts<T> second{tokens, rc, d, outer, g_v};
+    if (to.g_v) multiply_matrices<B>(second.weight_gradient(dy, to.g_v));
+    if (!to.x && !to.z && !to.g_u) return;
+
+    multiply_matrices<B>(second.input_gradient(dy, {outer}));
+    for_each_row<B>(tokens, rc, GeneratedBackward<T>{saved, outer, da, to.z});
+    if (to.g_u) {
+      multiply_each<T>(tape, saved.r, [&](Index j) {
+        return Product<T>{d, c, tokens, transposed(x, d), matrix<T>(outer + j * c, rc)}.into(
+            {to.g_u.data + j * d * c, to.g_u.accumulate});
+      });
+    }
+    for (Index j = 0; j < saved.r && to.x; ++j) {
+      const Product<T> sixth{tokens, d, c, matrix<T>(outer + j * c, rc),
+                             transposed(g_u + j * d * c, c)};
+      multiply_matrices<B>(sixth.into({to.x.data, to.x.accumulate || j > 0}));
+    }
+  }
+};
+
 /// y = base + V gelu(U x), for x and base [..., d], z [..., c], and g_u and g_v [r·d, c].
 template <class B, class T>
 Variable<B, T> generated_expert(Recorder<B>& tape, const Variable<B, T>& x, const Variable<B, T>& z,
                                 const Variable<B, T>& g_u, const Variable<B, T>& g_v,
                                 const Variable<B, T>& base) {
-  using A = Wide<T>;
   const Index tokens = x.shape().rows();
   const Index d = x.shape().width();
   const Index c = z.shape().width();
   const Index r = g_u.shape()[0] / d;
-  const Index rc = r * c;
 
   const auto y = output<T>(tape, x.shape(), x, z, g_u, g_v, base);
-  T* p = workspace<T>(tape, tokens * rc);
-  const GeneratedRows<T> saved{
-      r, c, z.data(), p, workspace<A>(tape, tokens * r), workspace<A>(tape, tokens * r)};
-  {
-    const Scope<B> scratch(tape);
-    multiply_each<T>(tape, r, [&](Index j) {
-      return Product<T>{tokens,    c, d, matrix(x.data(), d), matrix(g_u.data() + j * d * c, c),
-                        p + j * c, rc};
-    });
-    T* outer = workspace<T>(tape, tokens * rc);
-    for_each_row<B>(tokens * r, c, GeneratedHidden<T>{saved, outer});
-    Product<T> second =
-        LinearProducts<T>{tokens, rc, d, outer, g_v.data()}.forward(y.mutable_data());
-    second.addend = base.data();
-    multiply_matrices<B>(second);
-  }
-
+  const GeneratedRows<T> saved{r,
+                               c,
+                               z.data(),
+                               workspace<T>(tape, tokens * r * c),
+                               workspace<Wide<T>>(tape, tokens * r),
+                               workspace<Wide<T>>(tape, tokens * r)};
+  const GeneratedPasses<T> passes{tokens, d, x.data(), g_u.data(), g_v.data(), saved};
+  passes.forward(tape, base.data(), y.mutable_data());
   tape.record("generated_expert", y, [=, &tape](const T* dy) {
     pass_gradient(base, dy);
-    T* outer = workspace<T>(tape, tokens * rc);  // h ⊗ z, then Q, then da ⊗ z
-    A* da = workspace<A>(tape, tokens * r);
-    for_each_row<B>(tokens * r, c, OuterWithCode<T>{saved, outer});
-    const LinearProducts<T> second{tokens, rc, d, outer, g_v.data()};
-    if (const auto sink = g_v.grad_sink()) multiply_matrices<B>(second.weight_gradient(dy, sink));
-    if (!x.needs_grad() && !z.needs_grad() && !g_u.needs_grad()) return;
-
-    multiply_matrices<B>(second.input_gradient(dy, {outer}));
-    for_each_row<B>(tokens, rc, GeneratedBackward<T>{saved, outer, da, z.grad_sink()});
-    if (const auto sink = g_u.grad_sink()) {
-      multiply_each<T>(tape, r, [&](Index j) {
-        return Product<T>{d, c, tokens, transposed(x.data(), d), matrix<T>(outer + j * c, rc)}.into(
-            {sink.data + j * d * c, sink.accumulate});
-      });
-    }
-    for (Index j = 0; j < r && x.needs_grad(); ++j) {
-      const Product<T> sixth{tokens, d, c, matrix<T>(outer + j * c, rc),
-                             transposed(g_u.data() + j * d * c, c)};
-      multiply_matrices<B>(sixth.into(x.grad_sink()));
-    }
+    passes.backward(tape, dy, {x.grad_sink(), z.grad_sink(), g_u.grad_sink(), g_v.grad_sink()});
   });
   return y;
 }
