@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "hyperexpert/backend/cpu/eigen_cholesky.hpp"
 #include "hyperexpert/data/scaling.hpp"
 #include "hyperexpert/nn/gemma_hyper_expert.hpp"
 

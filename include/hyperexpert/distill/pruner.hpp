@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "hyperexpert/backend/cpu.hpp"
+#include "hyperexpert/backend/cpu/eigen_cholesky.hpp"
 
 namespace hyperexpert::detail {
 

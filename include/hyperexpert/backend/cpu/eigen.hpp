@@ -1,6 +1,6 @@
 #pragma once
 
-// The library's one include of Eigen, which only ever runs on the host.
+// Eigen's core, which only ever runs on the host.
 
 #ifdef __CUDACC__
 #ifndef EIGEN_NO_CUDA
@@ -15,7 +15,6 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // false, from g++ 12's AVX-512 headers
 #endif
 
-#include <Eigen/Cholesky>
 #include <Eigen/Core>
 
 #if defined(__GNUC__) && !defined(__clang__)

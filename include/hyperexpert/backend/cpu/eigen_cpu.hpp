@@ -15,8 +15,8 @@
 
 namespace hyperexpert {
 
-/// The CPU back end: our own kernels on x86-64 with AVX2 or AVX-512 and on 64-bit Arm, and Eigen
-/// elsewhere.
+/// The CPU back end: kernels for x86-64 with AVX2 or AVX-512 and for 64-bit Arm, portable ones
+/// elsewhere, and Eigen's product in double.
 struct EigenCpu {
   static constexpr bool is_host = true;
   static constexpr Index chunk = 8192;

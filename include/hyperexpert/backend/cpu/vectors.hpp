@@ -79,13 +79,14 @@ __attribute__((flatten)) HX_COLD void run_unvectorised(const Body& body) {
   body();
 }
 
-/// Vectors in plain C++, for any CPU and for double.
+/// The compiler's own vectors, for any CPU and for double.
 template <class A, int Lanes = 4>
 struct Plain {
   static constexpr int lanes = Lanes;
+  static constexpr int tile_vectors = 2;  // for as few as 16 registers
 
   struct Vector {
-    A lane[Lanes];
+    A lane __attribute__((vector_size(Lanes * sizeof(A))));
   };
 
   template <class Body>
@@ -97,21 +98,16 @@ struct Plain {
   static void load(Vector& v, const T* from) {
     for (int i = 0; i < Lanes; ++i) v.lane[i] = widen(from[i]);
   }
-  static void store(A* to, const Vector& v) {
-    for (int i = 0; i < Lanes; ++i) to[i] = v.lane[i];
-  }
-  static void broadcast(Vector& v, A value) {
-    for (A& lane : v.lane) lane = value;
-  }
-  static void add(Vector& sum, const Vector& v) {
-    for (int i = 0; i < Lanes; ++i) sum.lane[i] += v.lane[i];
-  }
+  static void load(Vector& v, const A* from) { __builtin_memcpy(&v.lane, from, sizeof v); }
+  static void store(A* to, const Vector& v) { __builtin_memcpy(to, &v.lane, sizeof v); }
+  static void broadcast(Vector& v, A value) { v.lane = value - decltype(v.lane){}; }
+  static void add(Vector& sum, const Vector& v) { sum.lane += v.lane; }
   static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
-    for (int i = 0; i < Lanes; ++i) sum.lane[i] += a.lane[i] * b.lane[i];
+    sum.lane += a.lane * b.lane;
   }
   static A total(const Vector& v) {
     A sum = 0;
-    for (const A lane : v.lane) sum += lane;
+    for (int i = 0; i < Lanes; ++i) sum += v.lane[i];
     return sum;
   }
 };
