@@ -214,6 +214,9 @@ SECTIONS: dict[str, Callable[[Machine], Iterator[Row]]] = {
             step_flops(256, d=768, b=256),
         ),
     ),
+    "layer": races(
+        Race("a layer of SmolLM2 at 0.75", "layer --tokens 65536", "--pytorch", in_package=True)
+    ),
     "choosing": choosing,
     "without-avx512": without_avx512,
     "memory": memory,

@@ -8,6 +8,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from unittest import mock
 
@@ -18,10 +19,12 @@ from hyperexpert.engine import Engine, weights_of
 from hyperexpert.hyper_expert import GemmaHyperExpert
 from hyperexpert.scripts.program import positive, run
 from peer import WARM_UP_ITERATIONS, PerTokenExpert, peak_bytes, time_iterations
+from peer_layer import fit_layer, predicted_kl
 from torch import Tensor, nn
 from torch.nn import functional
 
 STEPS_IN_A_PASS = 20  # With fewer than 16, `refine` takes smaller batches.
+WITHOUT_ENGINE = mock.patch("hyperexpert.block.linear", functional.linear)
 
 
 def random_block(flags: Namespace) -> Block:
@@ -56,13 +59,9 @@ def student_step(flags: Namespace) -> list[float]:
     block = random_block(flags)
     if flags.pytorch:
         (x, y), sensitivity = torch.randn(2, flags.tokens, flags.d), torch.eye(flags.d)
-
-        def predicted_kl() -> Tensor:
-            error: Tensor = x + block(x) - y
-            return torch.mean((error @ sensitivity * error).sum(1) / y.square().sum(1)) / 2
-
-        with mock.patch("hyperexpert.block.linear", functional.linear):
-            return time_steps(flags, block.requires_grad_(), predicted_kl)
+        with WITHOUT_ENGINE:
+            loss_of = partial(predicted_kl, block, x, y, sensitivity)
+            return time_steps(flags, block.requires_grad_(), loss_of)
 
     moments: list[float] = []
 
@@ -96,6 +95,24 @@ def choose(flags: Namespace) -> list[float]:
     return [time.perf_counter() - start]
 
 
+def whole_layer(flags: Namespace) -> list[float]:
+    """A dense layer's Gram matrix, three quarters of its neurons, and their training. Twice."""
+    block, width, sensitivity = random_block(flags), flags.width * 3 // 4, torch.eye(flags.d)
+    x, y = torch.randn(2, flags.tokens, flags.d)
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        if flags.pytorch:
+            with WITHOUT_ENGINE:
+                fit_layer(block, x, y, sensitivity, width)
+        else:
+            layer = Engine().layer(block, _engine.cache_of(x, y), sensitivity)
+            layer.refine(layer.narrowed([width]), 2, 0, lambda *_: None)
+        return time.perf_counter() - start
+
+    return [seconds(), seconds()]
+
+
 def module_step(flags: Namespace) -> list[float]:
     """PyTorch's loop and optimizer around an expert with c = b = width."""
     kind = PerTokenExpert if flags.pytorch else GemmaHyperExpert
@@ -106,7 +123,13 @@ def module_step(flags: Namespace) -> list[float]:
     return time_steps(flags, expert, lambda: functional.mse_loss(expert(x), y))
 
 
-WORK = {"student-step": student_step, "gram": gram, "choose": choose, "module-step": module_step}
+WORK = {
+    "student-step": student_step,
+    "gram": gram,
+    "choose": choose,
+    "layer": whole_layer,
+    "module-step": module_step,
+}
 
 
 def main(argv: list[str] | None = None) -> None:

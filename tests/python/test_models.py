@@ -1,11 +1,14 @@
 import json
+from argparse import Namespace
 
 import make_golden
 import peer
+import peer_layer
 import pytest
 import students
 import torch
 from hyper_expert import GemmaHyperExpert, load_expert
+from hyperexpert.engine import Engine
 from micro_deepseek import Config, MicroDeepSeek, MoEFeedForward
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -89,12 +92,22 @@ def test_the_peer_prints_one_line_of_json(capsys, monkeypatch, work, dtype):
         "choose",
         *(
             f"{work} {side}"
-            for work in ("student-step", "student-step --experts 8", "gram", "module-step")
+            for work in ("student-step", "student-step --experts 8", "gram", "layer", "module-step")
             for side in ("", "--pytorch")
         ),
     ],
 )
 def test_the_students_benchmark_times_both_sides(capsys, work):
-    students.main(f"{work} --d 12 --width 8 --tokens 16 --threads 1 --seconds 0".split())
+    students.main(f"{work} --d 12 --width 8 --tokens 32 --threads 1 --seconds 0".split())
     result = json.loads(capsys.readouterr().out)
     assert len(result["seconds"]) == (1 if work == "choose" else 2)
+
+
+def test_the_layer_benchmarks_twin_refits_as_the_engine_does():
+    torch.manual_seed(0)
+    block = students.random_block(Namespace(d=12, width=24, experts=0, top_k=1))
+    block.base.down.weight[:, ::4] *= 0.01
+    x, y, sensitivity = torch.randn(512, 12).repeat(10, 1), torch.ones(5120, 12), torch.eye(12)
+    engine = Engine().layer(block, Engine().cache_of(x, y), sensitivity).narrowed([18])
+    twin = peer_layer.narrowed(block, peer_layer.neuron_gram(block, x, y), sensitivity, 18)
+    torch.testing.assert_close(twin.state_dict(), engine, rtol=0, atol=1e-3)
