@@ -62,7 +62,7 @@ def _add_shrink_flags(parser: ArgumentParser) -> None:
     add("--portable", action="store_true", help="a stock checkpoint: even widths, no generator")
     _add_shared_flags(parser, "files or folders of text or JSONL (the teacher writes its own)")
     add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
-    add("--tokens", type=positive, help="to fit on (128 a neuron, up to 131,072)")
+    add("--tokens", type=positive, help="to fit on (128 a neuron, up to 65,536 or 131,072)")
     add("--passes", type=float, help="of training over them; 0 only refits (2)")
     add("--heal", type=positive, metavar="TOKENS", help="then heal it on so many (none)")
     add("--generator", type=float, metavar="SHARE", help="of each layer (what it earns)")

@@ -30,6 +30,7 @@ CHAT_SHARE = 0.2  # Of all tokens, where the model has a chat template.
 KV_BYTES, MOST_SEQUENCES = 1 << 30, 256  # For one batch of samples.
 LEAST_TOKENS = 64
 TOKENS_PER_NEURON, DEFAULT_TOKENS_RANGE = 128, (4096, 131_072)
+NARROW_MLP, MOST_WRITTEN_FOR_NARROW = 2048, 65_536
 
 # remember(name, make) gives the tensors that make() returned, now or in an earlier run.
 Remember = Callable[[str, Callable[[], dict[str, Tensor]]], dict[str, Tensor]]
@@ -47,11 +48,15 @@ class Corpus:
     held_out: list[Tensor]
 
 
-def default_tokens(model: PreTrainedModel) -> int:
-    """A refit has an unknown for each neuron of an MLP, so the widest one sets the need."""
+def default_tokens(model: PreTrainedModel, *, all_written: bool = False) -> int:
+    """A refit has an unknown for each neuron of an MLP, so the widest one sets the need. Where the
+    teacher writes all the text, narrow MLPs gain too little from more for the time that it takes.
+    """
     blocks = (read_block(model, index) for index in range(len(decoder_layers(model))))
-    least, most = DEFAULT_TOKENS_RANGE
-    return min(max(TOKENS_PER_NEURON * max(max(b.widths()) for b in blocks), least), most)
+    widest, (least, most) = max(max(block.widths()) for block in blocks), DEFAULT_TOKENS_RANGE
+    if all_written and widest <= NARROW_MLP:
+        most = MOST_WRITTEN_FOR_NARROW
+    return min(max(TOKENS_PER_NEURON * widest, least), most)
 
 
 def count_tokens(batches: Sequence[Tensor]) -> int:

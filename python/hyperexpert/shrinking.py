@@ -136,7 +136,7 @@ def shrink_model(
         with space.progress.timing("writing text"):
             shared = space.progress, space.remember, space.team
             writer = Writer(model, tokenizer, options.seed, *shared)
-            tokens = options.tokens or default_tokens(model)
+            tokens = options.tokens or default_tokens(model, all_written=not documents)
             corpus = gather(writer, documents, tokens, options.own_share)
         with space.progress.timing("surveying"):
             surveys = _surveys(model, corpus, layers, options.seed, space)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from hyperexpert.block import Block
-from hyperexpert.corpus import Writer, gather, windows_of
+from hyperexpert.corpus import Writer, default_tokens, gather, windows_of
 from hyperexpert.folder import load_folder
 from hyperexpert.kernels import EngineBlock, EngineKernels
 from hyperexpert.layers import replacements
@@ -152,3 +152,15 @@ def test_distill_learns_from_tensors_in_memory():
     assert (expert(x) - y).square().sum() < 0.05 * (y - x).square().sum()
     with pytest.raises(ValueError, match="one shape"):
         hyperexpert.distill(x, y[1:])
+
+
+@pytest.mark.parametrize(
+    ("width", "with_text", "all_written"),
+    [(16, 4096, 4096), (512, 65_536, 65_536), (1536, 131_072, 65_536), (3072, 131_072, 131_072)],
+)
+def test_the_widest_mlp_sets_the_default_tokens(width, with_text, all_written):
+    config = CONFIGS["llama"]()
+    config.intermediate_size = width
+    model = hf.AutoModelForCausalLM.from_config(config)
+    assert default_tokens(model) == with_text
+    assert default_tokens(model, all_written=True) == all_written
