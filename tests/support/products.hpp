@@ -20,7 +20,7 @@ class ProductCase {
     const auto b = fill(b_, b_flipped ? n : k, b_flipped ? k : n, b_stride, rng);
     const auto bias = fill(bias_, 1, n, n, rng);
     auto addend = fill(addend_, m, n, c_stride, rng);
-    expected_ = fill(c_, m, n, c_stride, rng);
+    before_ = expected_ = fill(c_, m, n, c_stride, rng);
 
     product = {m,
                n,
@@ -44,12 +44,18 @@ class ProductCase {
     }
   }
 
-  /// The padding of c has to be as it was, too.
+  /// The padding of c has to be as it was, too. Past the product's reach, c is right or as it was.
   void check(std::string_view kernel) const {
-    BOOST_TEST((values(c_) == expected_), kernel << " is wrong at m, n, k = " << product.m << ", "
-                                                 << product.n << ", " << product.k
-                                                 << ", transposed " << product.a.transposed
-                                                 << product.b.transposed);
+    auto found = values(c_);
+    for (hx::Index row = 0; row < product.m; ++row) {
+      for (hx::Index column = product.wanted_columns(row + 1); column < product.n; ++column) {
+        const hx::Index at = row * product.c_stride + column;
+        if (found[at] == before_[at]) found[at] = expected_[at];
+      }
+    }
+    BOOST_TEST((found == expected_), kernel << " is wrong at m, n, k = " << product.m << ", "
+                                            << product.n << ", " << product.k << ", transposed "
+                                            << product.a.transposed << product.b.transposed);
   }
 
   hx::Product<T, Out> product;
@@ -78,6 +84,7 @@ class ProductCase {
   hx::Tensor<B, T> bias_;
   hx::Tensor<B, Out> addend_;
   hx::Tensor<B, Out> c_;
+  std::vector<double> before_;
   std::vector<double> expected_;
 };
 

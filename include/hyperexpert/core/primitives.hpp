@@ -7,6 +7,7 @@
 
 #include "hyperexpert/core/backend.hpp"
 #include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/math.hpp"
 #include "hyperexpert/core/random.hpp"
 
 namespace hyperexpert {
@@ -41,10 +42,15 @@ struct Product {
   Index c_stride = 0;
   const Out* addend = nullptr;  // optional; it has c's stride, and may be c
   const T* bias = nullptr;      // optional
+  /// Only c[i, j] with j ≤ i + reach is wanted. A kernel may leave the rest of c as it is.
+  Index reach = Index{1} << 62;
+
+  /// How many columns of c are wanted in its first `rows` rows.
+  Index wanted_columns(Index rows) const { return detail::smaller(n, rows + reach); }
 
   /// The same product, written to a gradient [m, n].
   Product into(Sink<Out> sink) const {
-    return {m, n, k, a, b, sink.data, n, sink.accumulate ? sink.data : nullptr, bias};
+    return {m, n, k, a, b, sink.data, n, sink.accumulate ? sink.data : nullptr, bias, reach};
   }
 };
 

@@ -25,13 +25,14 @@ class Gram {
   /// The same for a pointer on the back end.
   void add(const T* piece, Index rows) {
     const Index n = width();
-    const Index band = detail::round_up(detail::ceil_div(n, 8), 192);
+    // cuBLAS takes no heed of a product's reach, so a GPU gets the triangle as a staircase.
+    const Index band = B::is_host ? n : detail::round_up(detail::ceil_div(n, 8), 192);
     Wide<T>* sums = sums_.mutable_data();
     std::vector<Product<T, Wide<T>>> bands;
     for (Index top = 0; top < n && rows > 0; top += band) {
       const Index end = std::min(top + band, n);
       bands.push_back({end - top, end, rows, transposed(piece + top, n), matrix(piece, n),
-                       sums + top * n, n, sums + top * n});
+                       sums + top * n, n, sums + top * n, nullptr, top});
     }
     run<B>(Products<T, Wide<T>>{bands});
     rows_ += rows;

@@ -12,7 +12,7 @@ constexpr int layouts = 2;
 constexpr int layouts = 6;
 #endif
 
-/// Sizes on both sides of every tile, block and thread boundary, and random ones.
+/// Sizes on both sides of every tile, block and thread boundary, random ones, and triangles.
 template <class T, class Out, class Run>
 void check_ragged_products(std::string_view kernel, const Run& run) {
   hx::Rng rng(5);
@@ -27,6 +27,14 @@ void check_ragged_products(std::string_view kernel, const Run& run) {
       const support::ProductCase<B, T, Out> each(m, n, k, rng);
       run(each.product);
       each.check(kernel);
+    }
+  }
+  for (const auto& [side, k] : {std::pair{5, 9}, {141, 530}, {160, 20}, {1100, 3}}) {
+    for (int layout = 0; layout < layouts; ++layout) {
+      support::ProductCase<B, T, Out> triangle(side, side, k, rng);
+      triangle.product.reach = 0;
+      run(triangle.product);
+      triangle.check(kernel);
     }
   }
 }

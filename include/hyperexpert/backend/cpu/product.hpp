@@ -3,6 +3,7 @@
 // Chooses a product's kernel, and shares products among the threads.
 
 #include <algorithm>
+#include <cmath>
 
 #include "hyperexpert/backend/cpu/product_packed.hpp"
 #include "hyperexpert/backend/cpu/product_portable.hpp"
@@ -45,10 +46,21 @@ void serial_product(const Product<T, Out>& p) {
   portable_product(p);
 }
 
+/// One of `pieces` bands of rows, which have equal shares of c's lower triangle.
+template <class T, class Out>
+Product<T, Out> band_of(const Product<T, Out>& p, Index piece, Index pieces) {
+  const auto top = [&](Index band) {
+    const double share = std::sqrt(static_cast<double>(band) / static_cast<double>(pieces));
+    return smaller(p.m, round_up(static_cast<Index>(share * static_cast<double>(p.m)), tile_rows));
+  };
+  return block_of(p, top(piece), top(piece + 1) - top(piece), 0, p.wanted_columns(top(piece + 1)));
+}
+
 /// Runs one of `pieces` blocks of c. The blocks are as square as possible, because each packs its
 /// own rows of a and columns of b. No sum is split, so no thread waits for another.
 template <class T, class Out>
 void run_piece(const Product<T, Out>& p, Index piece, Index pieces) {
+  if (p.reach == 0) return serial_product(band_of(p, piece, pieces));
   Index down = 1;
   for (Index count = 2; count <= pieces; ++count) {
     if (pieces % count == 0 &&

@@ -20,7 +20,7 @@ class PackedProduct {
     const Index rows = even_blocks(whole.m, max_rows, tile_rows);
     const Index columns = even_blocks(whole.n, max_columns, Isa::block_columns);
     for (Index row = 0; row < whole.m; row += rows) {
-      for (Index column = 0; column < whole.n; column += columns) {
+      for (Index column = 0; column < whole.wanted_columns(row + rows); column += columns) {
         PackedProduct(block_of(whole, row, rows, column, columns)).multiply();
       }
     }
@@ -49,7 +49,7 @@ class PackedProduct {
     for (Index k = 0; k < p_.k; k += depth) {
       const Index count = smaller(depth, p_.k - k);
       const Factor<float> a = prepare_a(k, count);
-      for (Index column = 0; column < p_.n; column += Isa::block_columns) {
+      for (Index column = 0; column < p_.wanted_columns(p_.m); column += Isa::block_columns) {
         pack_b(k, count, column);
         multiply_block(a, ceil_div(count, per_word), column, k == 0, k + count == p_.k);
       }
@@ -81,8 +81,11 @@ class PackedProduct {
     const Index sums_stride = round_up(p_.n, panel_width) + padding;
     const Product<T, Out> block = block_of(p_, 0, p_.m, column, Isa::block_columns);
     for (Index row = 0; row < p_.m; row += tile_rows) {
+      const Index wanted = block.wanted_columns(row + tile_rows);
+      if (wanted <= 0) continue;
+      const Index columns = smaller(block.n, round_up(wanted, panel_width / 2));
       float* sums = first && last ? sums_ : sums_ + row * sums_stride + column;
-      Strip strip{{}, b_, words, block.n, first ? nullptr : sums, sums, sums_stride};
+      Strip strip{{}, b_, words, columns, first ? nullptr : sums, sums, sums_stride};
       for (Index i = 0; i < tile_rows; ++i) {
         strip.a[i] = a.data + smaller(row + i, p_.m - 1) * a.stride;
       }
@@ -96,7 +99,7 @@ class PackedProduct {
       }
       multiply_strip<Isa>(strip);
       if (last && strip.out == sums)
-        finish(block_of(block, row, tile_rows, 0, block.n), sums, sums_stride);
+        finish(block_of(block, row, tile_rows, 0, columns), sums, sums_stride);
     }
   }
 

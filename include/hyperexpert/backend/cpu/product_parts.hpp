@@ -36,6 +36,7 @@ Product<T, Out> block_of(Product<T, Out> p, Index row, Index rows, Index column,
   p.c += row * p.c_stride + column;
   if (p.addend != nullptr) p.addend += row * p.c_stride + column;
   if (p.bias != nullptr) p.bias += column;
+  p.reach += row - column;
   return p;
 }
 

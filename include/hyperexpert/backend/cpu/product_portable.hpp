@@ -73,7 +73,7 @@ void portable_product(const Product<T, Out>& whole) {
   constexpr Index side = decltype(panels)::side;
   constexpr Index depth = decltype(panels)::depth;
   for (Index row = 0; row < whole.m; row += side) {
-    for (Index column = 0; column < whole.n; column += side) {
+    for (Index column = 0; column < whole.wanted_columns(row + side); column += side) {
       const Product<T, Out> p = block_of(whole, row, side, column, side);
       for (Index i = 0; i < p.m; ++i) std::fill_n(panels.sums + i * side, p.n, Wide<T>{0});
       for (Index k = 0; k < p.k; k += depth) {
