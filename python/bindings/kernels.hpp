@@ -96,7 +96,7 @@ inline void generated_gradients(const std::array<Array, 6>& arrays, const Array&
     return hx::Sink<float>{to ? to->data() : nullptr};
   };
   passes_of(arrays).backward(hx::detail::inference_recorder<Cpu>(), d_out.data(),
-                             {sink(0), sink(1), sink(2), sink(3)});
+                             {.g_v = sink(3), .z = sink(1), .g_u = sink(2), .x = sink(0)});
 }
 
 /// out = y − x, in one piece, so that each expert's weights are read once.

@@ -41,6 +41,25 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(matches_pytorch, T, support::Scalars) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(tied_generators_get_the_sum_of_their_gradients) {
+  hx::Rng rng(2);
+  Expert<double> expert({.d = 6, .c = 5, .r = 3, .b = 4}, rng);
+  const auto x = hx::randn<B, double>({7, 6}, rng);
+  hx::Tape<B, Expert<double>::tape_nodes + 1> tape;
+  const auto gradient_with = [&](const hx::Parameter<B, double>& g_v) {
+    expert.g_v.weight = g_v;
+    expert.g_u.weight.zero_grad();
+    tape.clear();
+    tape.backward(hx::sum(tape, expert(tape, x)));
+    return values(expert.g_u.weight.grad());
+  };
+  const hx::Parameter<B, double> apart(expert.g_u.weight.value());
+  auto expected = gradient_with(apart);
+  const auto of_g_v = values(apart.grad());
+  for (std::size_t i = 0; i < expected.size(); ++i) expected[i] += of_g_v[i];
+  BOOST_TEST(support::distance(gradient_with(expert.g_u.weight), expected) < 1e-12);
+}
+
 BOOST_AUTO_TEST_CASE_TEMPLATE(a_fresh_expert_returns_its_input, T, support::Scalars) {
   hx::Rng rng(1);
   const Expert<T> expert({.d = 33, .c = 9, .r = 2, .b = 6}, rng);

@@ -106,8 +106,10 @@ struct GeneratedBackward {
 /// scratch.
 template <class T>
 struct GeneratedPasses {
-  struct Gradients {  // each optional
-    Sink<T> x, z, g_u, g_v;
+  /// Each is optional. They stand in the order in which they are written, because of two sinks
+  /// that share a tensor, the one opened first overwrites it.
+  struct Gradients {
+    Sink<T> g_v, z, g_u, x;
   };
 
   Index tokens;
@@ -182,7 +184,7 @@ Variable<B, T> generated_expert(Recorder<B>& tape, const Variable<B, T>& x, cons
   passes.forward(tape, base.data(), y.mutable_data());
   tape.record("generated_expert", y, [=, &tape](const T* dy) {
     pass_gradient(base, dy);
-    passes.backward(tape, dy, {x.grad_sink(), z.grad_sink(), g_u.grad_sink(), g_v.grad_sink()});
+    passes.backward(tape, dy, {g_v.grad_sink(), z.grad_sink(), g_u.grad_sink(), x.grad_sink()});
   });
   return y;
 }
