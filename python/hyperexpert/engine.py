@@ -23,10 +23,6 @@ def dense(tensor: Tensor, device: torch.device = CPU) -> Tensor:
     return tensor.detach().to(device, torch.float32).contiguous()
 
 
-def array(tensor: Tensor) -> Array:
-    return dense(tensor).numpy()
-
-
 def weights_of(block: Block, device: torch.device = CPU) -> dict[str, Tensor]:
     return {name: dense(tensor, device) for name, tensor in block.state_dict().items()}
 

@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 
 from . import _engine
 from .block import Block
-from .engine import array, weights_of
+from .engine import weights_of
 from .layers import block_replaced
-from .ops import linear, suits_engine
+from .ops import array, linear, suits_engine
 from .weights import read_block
 
 

@@ -54,9 +54,13 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def array(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.detach().contiguous().numpy()
+
+
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     left, right = ((m if 1 in m.stride() else m.contiguous()).detach().numpy() for m in (x, weight))
-    added = None if bias is None else bias.detach().contiguous().numpy()
+    added = None if bias is None else array(bias)
     out = x.new_empty(len(x), len(weight))
     _engine.set_threads(torch.get_num_threads())
     _engine.multiply(left, right.T, added, out.numpy())
@@ -78,10 +82,6 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return linear(gradient, weight.T) if for_x else None, of_weight, of_bias
 
 
-def _arrays(*tensors: Tensor) -> list[NDArray[np.float32]]:
-    return [tensor.detach().contiguous().numpy() for tensor in tensors]
-
-
 def _generated_outputs(x: Tensor, z: Tensor, g_u: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
     """The result, and what ops/generated_expert.hpp keeps for the gradients: P, and a and h."""
     (tokens, c), r = z.shape, len(g_u) // x.shape[1]
@@ -91,7 +91,7 @@ def _generated_outputs(x: Tensor, z: Tensor, g_u: Tensor, *_: Tensor) -> tuple[T
 def _generate(*inputs: Tensor) -> tuple[Tensor, ...]:
     (*factors, base), (out, *kept) = inputs, _generated_outputs(*inputs)
     _engine.set_threads(torch.get_num_threads())
-    _engine.generated(_arrays(*factors, *kept), *_arrays(base, out))
+    _engine.generated([*map(array, (*factors, *kept))], array(base), array(out))
     return out, *kept
 
 
@@ -111,7 +111,7 @@ def _generated_gradients(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[T
     found = [tensor.new_empty(tensor.shape) if needed else None for tensor, needed in wanted]
     sinks = [None if tensor is None else tensor.numpy() for tensor in found]
     _engine.set_threads(torch.get_num_threads())
-    _engine.generated_gradients(_arrays(*saved), _arrays(gradient)[0], sinks)
+    _engine.generated_gradients([*map(array, saved)], array(gradient), sinks)
     return *found, gradient
 
 
