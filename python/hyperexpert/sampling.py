@@ -1,7 +1,7 @@
 """Has a model continue many openings at once.
 
 All rows advance one token at a time, and a row that is still inside its opening is fed from it. So
-nothing is padded or masked, and the head computes only logits that are read.
+nothing is padded or masked. What all openings begin with, such as a system prompt, is read once.
 """
 
 import inspect
@@ -17,11 +17,14 @@ CACHED_LOGITS = 1 << 18  # As many as a CPU's cache holds through a softmax.
 
 
 class _ReservedLayer(DynamicLayer):
-    """Keys and values in memory reserved once. The stock layer copies them all at each token."""
+    """Keys and values in memory reserved once. The stock layer copies them all at each token.
 
-    def __init__(self, length: int) -> None:
+    An update of one row goes to all rows.
+    """
+
+    def __init__(self, rows: int, length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.length, self.used = length, 0
+        self.rows, self.length, self.used = rows, length, 0
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
@@ -29,11 +32,13 @@ class _ReservedLayer(DynamicLayer):
         keys, values = key_states, value_states
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-            self.room = [t.new_empty(*t.shape[:2], self.length, t.shape[3]) for t in (keys, values)]
+            self.room = [
+                t.new_empty(self.rows, t.shape[1], self.length, t.shape[3]) for t in (keys, values)
+            ]
         first, self.used = self.used, self.used + keys.shape[2]
         for room, new in zip(self.room, (keys, values), strict=True):
             room[:, :, first : self.used] = new
-        self.keys, self.values = (room[:, :, : self.used] for room in self.room)
+        self.keys, self.values = (room[: len(keys), :, : self.used] for room in self.room)
         return self.keys, self.values
 
 
@@ -73,16 +78,22 @@ def continuations(
     ids = torch.full((len(openings), length), -1)
     for row, opening in zip(ids, openings, strict=True):
         row[: len(opening)] = torch.tensor(opening[:length])
+    common = int(((ids == ids[:1]) & (ids >= 0)).all(0).cumprod(0).sum())
+    places = torch.rand(length - 1, len(openings), 1, generator=random)[:, share]
     ids, temperatures = ids[share].to(model.device), temperatures[share].to(model.device)
+    if not len(ids):
+        return ids.cpu()
     depth = model.config.get_text_config().num_hidden_layers
     renamed = "cache" in inspect.signature(model.forward).parameters  # Within transformers 5.
-    cache = Cache(layers=[_ReservedLayer(length) for _ in range(depth)])
+    cache = Cache(layers=[_ReservedLayer(len(ids), length) for _ in range(depth)])
     options = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
-    for time in range(1, length if len(ids) else 0):
-        logits = model(ids[:, time - 1 : time], **options).logits[:, 0]
-        logits[:, list(banned)] = -torch.inf
-        places = torch.rand(len(openings), 1, generator=random)[share]
-        drawn = _draw_at(logits.div_(temperatures[:, None]), places)
-        ids[:, time] = drawn.where(ids[:, time] < 0, ids[:, time])
+    if common > 1:
+        model(ids[:1, : common - 1], logits_to_keep=1, **options)
+    for time in range(1, length):
+        if time >= common:
+            logits = model(ids[:, time - 1 : time], **options).logits[:, 0]
+            logits[:, list(banned)] = -torch.inf
+            drawn = _draw_at(logits.div_(temperatures[:, None]), places[time - 1])
+            ids[:, time] = drawn.where(ids[:, time] < 0, ids[:, time])
         on_step()
     return ids.cpu()
