@@ -6,11 +6,14 @@ BOOST_AUTO_TEST_SUITE(cpu_kernels)
 using B = hx::EigenCpu;
 namespace cpu = hx::detail::cpu;
 
-#ifdef HX_TEST_EMULATED_CPU
-constexpr int layouts = 2;
+#if defined(HX_TEST_EMULATED_CPU) || defined(__SANITIZE_ADDRESS__)
+constexpr bool slow_build = true;
 #else
-constexpr int layouts = 6;
+constexpr bool slow_build = false;
 #endif
+
+/// How many random layouts of a product are tried. The few large ones take most of the time.
+int layouts(hx::Index multiplications) { return slow_build && multiplications > 250'000 ? 2 : 6; }
 
 /// Sizes on both sides of every tile, block and thread boundary, random ones, and triangles.
 template <class T, class Out, class Run>
@@ -23,14 +26,14 @@ void check_ragged_products(std::string_view kernel, const Run& run) {
   for (int i = 0; i < 20; ++i)
     sizes.push_back({1 + rng.below(30), 1 + rng.below(150), 1 + rng.below(70)});
   for (const auto& [m, n, k] : sizes) {
-    for (int layout = 0; layout < layouts; ++layout) {
+    for (int layout = 0; layout < layouts(m * n * k); ++layout) {
       const support::ProductCase<B, T, Out> each(m, n, k, rng);
       run(each.product);
       each.check(kernel);
     }
   }
   for (const auto& [side, k] : {std::pair{5, 9}, {141, 530}, {160, 20}, {1100, 3}}) {
-    for (int layout = 0; layout < layouts; ++layout) {
+    for (int layout = 0; layout < layouts(hx::Index{side} * side * k); ++layout) {
       support::ProductCase<B, T, Out> triangle(side, side, k, rng);
       triangle.product.reach = 0;
       run(triangle.product);
