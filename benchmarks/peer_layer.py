@@ -24,7 +24,7 @@ def neuron_gram(block: Block, x: Tensor, y: Tensor) -> Tensor:
 
 @torch.no_grad()
 def narrowed(block: Block, gram: Tensor, sensitivity: Tensor, width: int) -> Block:
-    """The elimination of distill/pruner.hpp, in fp32 and in the same steps. Within a step it takes
+    """The elimination of shrink/pruner.hpp, in fp32 and in the same steps. Within a step it takes
     the cheapest neurons at once, which is less work than the engine does."""
     tensors, d, sizes = block.state_dict(), block.form.d, gram.diag().sqrt()
     unit = gram / sizes.outer(sizes) + RIDGE * torch.eye(len(gram))

@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 
-#include "model_folder.hpp"
-#include "progress.hpp"
+#include "common/model_folder.hpp"
+#include "common/progress.hpp"
 
 namespace {
 

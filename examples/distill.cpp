@@ -6,8 +6,8 @@
 #include <iostream>
 #include <string>
 
-#include "cluster.hpp"
-#include "progress.hpp"
+#include "common/cluster.hpp"
+#include "common/progress.hpp"
 
 namespace {
 

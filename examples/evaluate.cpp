@@ -1,14 +1,14 @@
 // Measures what replacing a MicroDeepSeek's blocks costs, on the held-out tenth of a text.
 
-#include <hyperexpert/distill/summary.hpp>
+#include <hyperexpert/report/summary.hpp>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
 #include <string>
 #include <vector>
 
-#include "model_folder.hpp"
-#include "training_charts.hpp"
+#include "common/model_folder.hpp"
+#include "common/training_charts.hpp"
 
 namespace {
 

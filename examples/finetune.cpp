@@ -7,8 +7,8 @@
 #include <map>
 #include <string>
 
-#include "model_folder.hpp"
-#include "progress.hpp"
+#include "common/model_folder.hpp"
+#include "common/progress.hpp"
 
 namespace {
 

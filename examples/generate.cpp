@@ -4,7 +4,7 @@
 #include <iostream>
 #include <string>
 
-#include "model_folder.hpp"
+#include "common/model_folder.hpp"
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the flags are constants
   CLI::App app("Prints the prompt, and how the model goes on from it.");

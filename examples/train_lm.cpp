@@ -5,10 +5,10 @@
 #include <optional>
 #include <string>
 
-#include "cluster.hpp"
-#include "progress.hpp"
-#include "text.hpp"
-#include "training_charts.hpp"
+#include "common/cluster.hpp"
+#include "common/progress.hpp"
+#include "common/text.hpp"
+#include "common/training_charts.hpp"
 
 namespace {
 

@@ -11,23 +11,25 @@ function(hyperexpert_suite name)
   add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:test_${name}>)
 endfunction()
 
-hyperexpert_suite(io io/safetensors.cpp io/npy.cpp io/weights.cpp io/checkpoint.cpp io/fixtures.cpp
-                  backend/cpu/cgroup.cpp)
+# The test files that lie in these folders.
+function(hyperexpert_tests_in result)
+  set(found "")
+  foreach(folder ${ARGN})
+    file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.cpp)
+    list(APPEND found ${files})
+  endforeach()
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
 find_package(Threads REQUIRED)
-target_link_libraries(test_io PRIVATE Threads::Threads)
+hyperexpert_tests_in(layers_tests core backend backend/cpu autodiff ops nn models optim)
+hyperexpert_tests_in(methods_tests io pretrained data report train distill shrink)
+foreach(suite layers methods)
+  hyperexpert_suite(${suite} ${${suite}_tests})
+  target_link_libraries(test_${suite} PRIVATE Threads::Threads)
+endforeach()
+
 add_subdirectory(mpi)
-
-hyperexpert_suite(distill data/cache.cpp data/stream.cpp report/report.cpp distill/fitting.cpp
-                  distill/fit.cpp distill/hyper_block.cpp optim/muon.cpp)
-target_link_libraries(test_distill PRIVATE Threads::Threads)
-
-# These run on any back end: they name it support::Backend.
-set(layers_tests core/tensor.cpp backend/products.cpp autodiff/tape.cpp ops/gradients.cpp
-                 ops/values.cpp nn/gemma_hyper_expert.cpp optim/optimizers.cpp nn/attention.cpp
-                 nn/moe.cpp models/micro_deepseek.cpp nn/chunked_expert.cpp autodiff/aliasing.cpp)
-hyperexpert_suite(layers ${layers_tests} core/numbers.cpp models/sampler.cpp backend/cpu/kernels.cpp
-                  autodiff/allocations.cpp)
-
 add_subdirectory(mistakes)
 
 option(HYPEREXPERT_THREAD_SANITIZER "Test inference and the batch stream under ThreadSanitizer" ON)
@@ -37,5 +39,12 @@ if(HYPEREXPERT_THREAD_SANITIZER)
   target_link_libraries(test_threads PRIVATE -fsanitize=thread Threads::Threads)
 endif()
 
-set(portable_tests ${layers_tests} distill/hyper_block.cpp)
+# A file that names support::Backend runs on the GPU too.
+set(portable_tests "")
+foreach(file ${layers_tests} ${methods_tests})
+  file(STRINGS ${file} uses REGEX "support::Backend|<Backend,")
+  if(uses)
+    list(APPEND portable_tests ${file})
+  endif()
+endforeach()
 add_subdirectory(backend/cuda)

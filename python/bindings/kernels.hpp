@@ -103,7 +103,7 @@ inline void generated_gradients(const std::array<Array, 6>& arrays, const Array&
 inline void block_change(const SharedBlock<Cpu>& shared, const Array& x, const Array& out) {
   hx::Recorder<Cpu>& tape = hx::detail::inference_recorder<Cpu>();
   const hx::Recorder<Cpu>::Scope scratch(tape);
-  auto pass = shared.block.fire(tape, tape.use(view(x)));
+  auto pass = shared.block.activate(tape, tape.use(view(x)));
   const auto result = shared.block.finish(tape, pass);
   view(out).assign(std::span(result.data(), static_cast<std::size_t>(result.size())));
 }

@@ -75,7 +75,7 @@ BOOST_AUTO_TEST_CASE(the_linear_map_finds_an_affine_block_and_saves_as_an_expert
   const hx::detail::LinearMap<B> map(source, hx::Scaling(source), all_rows(800));
   const auto change = [&](const hx::Tokens& tokens) { return map.change(tokens); };
   BOOST_TEST(hx::measure_errors(source, all_rows(900), change).pooled < 1e-9);
-  BOOST_TEST(support::relative_error(map.as_expert()(x), y) < 1e-5);
+  BOOST_TEST(support::relative_error(hx::detail::as_expert(map)(x), y) < 1e-5);
 }
 
 BOOST_AUTO_TEST_CASE(a_few_huge_outputs_do_not_decide_the_linear_map) {

@@ -1,5 +1,6 @@
 // tests/fixtures/ holds a file of each stored format, which every later release must open. Never
-// rewrite one: a new format version gets a new folder, from `test_io --run_test=fixtures/write`.
+// rewrite one: a new format version gets a new folder, from `test_methods
+// --run_test=fixtures/write`.
 
 #include "io/files.hpp"
 

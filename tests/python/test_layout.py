@@ -7,18 +7,22 @@ from tiny import ROOT
 
 HEADERS = ROOT / "include/hyperexpert"
 ORDER = ["core", "backend", "autodiff", "ops", "nn", "models", "optim", "io", "mpi"]
-ORDER += ["data", "report", "train", "distill"]
+ORDER += ["pretrained", "data", "report", "train", "distill", "shrink"]
 FOLDERS = [folder for folder in ORDER if (HEADERS / folder).is_dir()]
 
 
-def only_forwards(text):
-    """A header that has moved leaves one behind with nothing but includes."""
-    return not re.sub(r"#pragma once|#include .*|//.*", "", text).strip()
-
-
 def text_of(folder):
-    texts = [path.read_text() for path in (HEADERS / folder).rglob("*.hpp")]
-    return "".join(text for text in texts if not only_forwards(text))
+    return "".join(path.read_text() for path in (HEADERS / folder).rglob("*.hpp"))
+
+
+def test_no_header_only_forwards():
+    gathering = {HEADERS / "backend/cpu.hpp", HEADERS / "backend/cpu/eigen_cholesky.hpp"}
+    for path in set(HEADERS.glob("*/**/*.hpp")) - gathering:
+        assert re.sub(r"#pragma once|#include .*|//.*", "", path.read_text()).strip(), path
+
+
+def test_shrinking_needs_nothing_of_distilling():
+    assert "hyperexpert/distill" not in text_of("shrink")
 
 
 def test_every_folder_has_a_place_in_the_order():

@@ -3,7 +3,7 @@
 // Macros, so that a program can test them with #if. CMakeLists.txt reads them too.
 // NOLINTBEGIN(modernize-macro-to-enum)
 #define HYPEREXPERT_VERSION_MAJOR 0
-#define HYPEREXPERT_VERSION_MINOR 1
+#define HYPEREXPERT_VERSION_MINOR 2
 #define HYPEREXPERT_VERSION_PATCH 0
 // NOLINTEND(modernize-macro-to-enum)
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "hyperexpert/distill/experts_folder.hpp"
+#include "hyperexpert/distill/linear_expert.hpp"
 #include "hyperexpert/distill/scaled_students.hpp"
 #include "hyperexpert/distill/students.hpp"
 
@@ -110,8 +111,10 @@ bool distill_layer(const LayerJob& layer, const std::vector<Candidate>& candidat
   if (options.baseline) figures["dense"] = keep("dense", best + 1);
   for (std::size_t i = 0; i < candidates.size() && candidates[0].name != "expert"; ++i)
     figures["sweep"][candidates[i].name] = keep(candidates[i].name, i);
-  run.fitting.finish(layer.folder, *log, figures, layer.name,
-                     options.baseline ? model_file(root, "linear", layer.name) : "");
+  run.fitting.finish(layer.folder, *log, figures, layer.name, [&](const LinearMap<B>& linear) {
+    if (!options.baseline) return;
+    save(model_file(root, "linear", layer.name), as_expert(linear), layer.cache.provenance());
+  });
   return true;
 }
 

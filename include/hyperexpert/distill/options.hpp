@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "hyperexpert/distill/fit.hpp"
+#include "hyperexpert/train/fit.hpp"
 
 namespace hyperexpert {
 

@@ -2,8 +2,8 @@
 
 // The two students that distill trains.
 
-#include "hyperexpert/distill/student.hpp"
 #include "hyperexpert/nn/gemma_hyper_expert.hpp"
+#include "hyperexpert/train/student.hpp"
 
 namespace hyperexpert {
 

@@ -59,7 +59,7 @@ class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
       : HyperBlock(of, detail::BlockTensors<B, T>(std::move(tensors))) {}
 
   Value forward(Recorder<B>& tape, const Value& x) const {
-    Pass pass = fire(tape, x);
+    Pass pass = activate(tape, x);
     return add(tape, x, finish(tape, pass).reshape(x.shape()));
   }
 
@@ -69,7 +69,7 @@ class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
   }
 
   /// A pass as far as the neurons.
-  Pass fire(Recorder<B>& tape, const Value& input) const {
+  Pass activate(Recorder<B>& tape, const Value& input) const {
     detail::require_width("HyperBlock", input.shape(), form.d);
     const Value x = input.reshape({input.shape().rows(), form.d});
     Pass pass{norm(tape, x)};

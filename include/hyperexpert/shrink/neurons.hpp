@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "hyperexpert/distill/neuron_grams.hpp"
-#include "hyperexpert/distill/pruner.hpp"
-#include "hyperexpert/distill/widths.hpp"
+#include "hyperexpert/shrink/neuron_grams.hpp"
+#include "hyperexpert/shrink/pruner.hpp"
+#include "hyperexpert/shrink/widths.hpp"
 
 namespace hyperexpert {
 

@@ -7,7 +7,6 @@
 
 #include "hyperexpert/backend/cpu/eigen_cholesky.hpp"
 #include "hyperexpert/data/scaling.hpp"
-#include "hyperexpert/nn/gemma_hyper_expert.hpp"
 
 namespace hyperexpert::detail {
 
@@ -46,19 +45,11 @@ class LinearMap {
     return result;
   }
 
-  /// The same map as an expert with b = 2 d, because gelu(a) − gelu(−a) = a.
-  GemmaHyperExpert<EigenCpu, float> as_expert() const {
-    Rng rng;
-    GemmaHyperExpert<EigenCpu, float> expert({.d = d_, .c = 1, .r = 1, .b = 2 * d_}, rng);
-    const auto cells = [](Table tensor) { return as_mutable_eigen(tensor); };
-    const RowMajorMatrix<float> in = input_.matrix().asDiagonal();
-    const RowMajorMatrix<float> out = weights_.topRows(d_).transpose();
-    cells(expert.b_fc.weight.value()) << in, -in;
-    cells(expert.b_fc.bias->value()) << -center_.matrix(), center_.matrix();
-    cells(expert.b_proj.weight.value()) << out, -out;
-    cells(expert.b_proj.bias->value()) = weights_.row(d_);
-    return expert;
-  }
+  using Row = Eigen::Array<float, 1, Eigen::Dynamic>;
+  const Row& input() const { return input_; }
+  const Row& center() const { return center_; }
+  /// [d + 1, d]: W, and then the bias.
+  const RowMajorMatrix<float>& weights() const { return weights_; }
 
  private:
   using Table = Tensor<EigenCpu, float>;
@@ -100,9 +91,9 @@ class LinearMap {
   }
 
   Index d_;
-  Eigen::Array<float, 1, Eigen::Dynamic> input_;
-  Eigen::Array<float, 1, Eigen::Dynamic> center_;
-  RowMajorMatrix<float> weights_;  // [d + 1, d]: W, and then the bias
+  Row input_;
+  Row center_;
+  RowMajorMatrix<float> weights_;
 };
 
 }  // namespace hyperexpert::detail

@@ -3,17 +3,18 @@
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/distill/linear_map.hpp"
-#include "hyperexpert/distill/student.hpp"
-#include "hyperexpert/distill/summary.hpp"
 #include "hyperexpert/ops/scale.hpp"
 #include "hyperexpert/optim/adamw.hpp"
+#include "hyperexpert/report/summary.hpp"
+#include "hyperexpert/train/linear_map.hpp"
 #include "hyperexpert/train/loop.hpp"
+#include "hyperexpert/train/student.hpp"
 
 namespace hyperexpert {
 
@@ -134,14 +135,15 @@ class Fitting {
   }
 
   /// Call it once the weights are saved. It adds the identity and the linear map to the students'
-  /// figures, saves that map if it is given a file, and writes the report and the result.
+  /// figures, shows that map to `keep_linear`, and writes the report and the result.
   void finish(const RunFolder& folder, MetricsLog& log, const Record& figures,
-              const std::string& layer = "", const std::filesystem::path& linear_file = {}) const {
+              const std::string& layer = "",
+              const std::function<void(const detail::LinearMap<B>&)>& keep_linear = {}) const {
     const Index d = cache_.width();
     const std::vector<Index> held_out = split_.held_out_rows();
     const std::vector<Index> rows = split_.training_rows(linear_map_rows());
     const detail::LinearMap<B> linear(cache_, scaling_, rows);
-    if (!linear_file.empty()) save(linear_file, linear.as_expert(), cache_.provenance());
+    if (keep_linear) keep_linear(linear);
 
     Record result{{"held_out_rows", split_.held_out_ranges()}, {"rows", cache_.rows()}, {"d", d}};
     result.update(figures);

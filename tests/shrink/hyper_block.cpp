@@ -1,5 +1,5 @@
-#include "hyperexpert/distill/refine.hpp"
-#include "hyperexpert/distill/within_budget.hpp"
+#include "hyperexpert/shrink/refine.hpp"
+#include "hyperexpert/shrink/within_budget.hpp"
 #include "support/gradient_check.hpp"
 
 BOOST_AUTO_TEST_SUITE(hyper_block)
@@ -34,13 +34,13 @@ MatrixXd wide(const hx::Tensor<B, float>& tensor) {
 }
 
 /// A teacher with a cache of its own outputs, and a sensitivity that is far from the identity.
-struct Lesson {
+struct Problem {
   Block teacher;
   Host x;
   hx::Cache cache;
   hx::PredictedKl<B, float> loss;
 
-  Lesson(Block block, Index rows, hx::Rng& rng)
+  Problem(Block block, Index rows, hx::Rng& rng)
       : teacher(std::move(block)),
         x(hx::randn<hx::EigenCpu, float>({rows, d}, rng)),
         cache(x, hx::copy_to<hx::EigenCpu>(teacher(hx::copy_to<B>(x)))),
@@ -146,29 +146,29 @@ BOOST_AUTO_TEST_CASE(twins_and_dead_neurons_go_for_nothing_and_one_of_each_twin_
     tensors[name].slice(4, 8).assign(tensors[name].slice(0, 4));
     tensors[name].slice(8, 9).assign(hx::zeros<B, float>({1, d}));
   }
-  const Lesson lesson({{.d = d}, tensors}, 200, rng);
-  const hx::Neurons<B, float> neurons(lesson.teacher, lesson.cache, lesson.loss);
-  BOOST_TEST(lesson.kl_of(neurons.narrowed({4})) < 1e-3 * lesson.kl_of(neurons.narrowed({0})));
+  const Problem problem({{.d = d}, tensors}, 200, rng);
+  const hx::Neurons<B, float> neurons(problem.teacher, problem.cache, problem.loss);
+  BOOST_TEST(problem.kl_of(neurons.narrowed({4})) < 1e-3 * problem.kl_of(neurons.narrowed({0})));
   support::check_error([&] { neurons.narrowed({10}); }, {"width 9", "10"});
 }
 
 // Without a norm after the MLPs the prediction is exact, apart from the ridge.
 BOOST_AUTO_TEST_CASE(the_predicted_cost_is_the_students) {
   hx::Rng rng(6);
-  const Lesson lesson({{.d = d, .multiplier = 0.4, .top_k = 2},
-                       drawn<float>({mlp("base", 5, false, true),
-                                     mlp("experts.0", 4, true, false),
-                                     mlp("experts.1", 3, true, false),
-                                     mlp("experts.2", 4, true, true),
-                                     {{"router.weight", {3, d}}, {"base_gate.weight", {1, d}}}},
-                                    rng)},
-                      600, rng);
-  const hx::Neurons<B, float> neurons(lesson.teacher, lesson.cache, lesson.loss, {.ridge = 0});
+  const Problem problem({{.d = d, .multiplier = 0.4, .top_k = 2},
+                         drawn<float>({mlp("base", 5, false, true),
+                                       mlp("experts.0", 4, true, false),
+                                       mlp("experts.1", 3, true, false),
+                                       mlp("experts.2", 4, true, true),
+                                       {{"router.weight", {3, d}}, {"base_gate.weight", {1, d}}}},
+                                      rng)},
+                        600, rng);
+  const hx::Neurons<B, float> neurons(problem.teacher, problem.cache, problem.loss, {.ridge = 0});
   const std::vector<hx::WidthCosts> costs = neurons.costs();
   const auto close = boost::test_tools::tolerance(0.01);
-  BOOST_TEST(lesson.kl_of(neurons.narrowed({2, 4, 3, 4})) == costs[0].kl[2], close);
-  BOOST_TEST(lesson.kl_of(neurons.narrowed({5, 4, 0, 4})) == costs[2].kl[0], close);
-  BOOST_TEST(lesson.kl_of(neurons.narrowed({5, 4, 3, 1})) == costs[3].kl[1], close);
+  BOOST_TEST(problem.kl_of(neurons.narrowed({2, 4, 3, 4})) == costs[0].kl[2], close);
+  BOOST_TEST(problem.kl_of(neurons.narrowed({5, 4, 0, 4})) == costs[2].kl[0], close);
+  BOOST_TEST(problem.kl_of(neurons.narrowed({5, 4, 3, 1})) == costs[3].kl[1], close);
 }
 
 BOOST_AUTO_TEST_CASE(a_budget_goes_where_it_saves_most) {
@@ -182,24 +182,24 @@ BOOST_AUTO_TEST_CASE(a_budget_goes_where_it_saves_most) {
 
 BOOST_AUTO_TEST_CASE(a_student_keeps_its_budget_and_learns) {
   hx::Rng rng(7);
-  const Lesson lesson({{.d = d}, drawn<float>({mlp("base", 16, true, false)}, rng)}, 400, rng);
-  const std::vector<float> before = lesson.teacher.mlps[0].up.weight.to_vector();
-  const hx::Neurons<B, float> neurons(lesson.teacher, lesson.cache, lesson.loss);
+  const Problem problem({{.d = d}, drawn<float>({mlp("base", 16, true, false)}, rng)}, 400, rng);
+  const std::vector<float> before = problem.teacher.mlps[0].up.weight.to_vector();
+  const hx::Neurons<B, float> neurons(problem.teacher, problem.cache, problem.loss);
   const Block student = hx::within_budget(
       neurons, neurons.costs(), {.parameters = 150, .multiple = 1, .generator_share = 0.2});
   BOOST_TEST(student.footprint() == 19 + 7 * 18);
-  BOOST_TEST(lesson.kl_of(student) == lesson.kl_of(neurons.narrowed({7})));
+  BOOST_TEST(problem.kl_of(student) == problem.kl_of(neurons.narrowed({7})));
 
-  const hx::Refined kl = hx::refine(student, lesson.cache, lesson.loss, {.passes = 3});
+  const hx::Refined kl = hx::refine(student, problem.cache, problem.loss, {.passes = 3});
   BOOST_TEST(kl.after < 0.8 * kl.before);
   BOOST_TEST(kl.before < kl.without);
-  BOOST_TEST(lesson.teacher.mlps[0].up.weight.to_vector() == before);
+  BOOST_TEST(problem.teacher.mlps[0].up.weight.to_vector() == before);
 
-  const double trained = lesson.kl_of(student);
+  const double trained = problem.kl_of(student);
   const hx::Refined shaken =
-      hx::refine(student, lesson.cache, lesson.loss, {.passes = 0.2, .lr = 30});
+      hx::refine(student, problem.cache, problem.loss, {.passes = 0.2, .lr = 30});
   BOOST_TEST(shaken.after == shaken.before);
-  BOOST_TEST(lesson.kl_of(student) == trained);
+  BOOST_TEST(problem.kl_of(student) == trained);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

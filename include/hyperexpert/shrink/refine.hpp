@@ -7,9 +7,9 @@
 #include <string>
 #include <string_view>
 
-#include "hyperexpert/distill/fit.hpp"
-#include "hyperexpert/distill/predicted_kl.hpp"
 #include "hyperexpert/nn/hyper_block.hpp"
+#include "hyperexpert/shrink/predicted_kl.hpp"
+#include "hyperexpert/train/fit.hpp"
 
 namespace hyperexpert {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "hyperexpert/distill/neurons.hpp"
+#include "hyperexpert/shrink/neurons.hpp"
 
 namespace hyperexpert {
 

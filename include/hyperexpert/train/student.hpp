@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "hyperexpert/data/stream.hpp"
+#include "hyperexpert/nn/layer.hpp"
 #include "hyperexpert/ops/squared_error.hpp"
 
 namespace hyperexpert {

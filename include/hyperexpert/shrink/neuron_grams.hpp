@@ -5,9 +5,9 @@
 
 #include <vector>
 
-#include "hyperexpert/distill/gram.hpp"
-#include "hyperexpert/distill/predicted_kl.hpp"
 #include "hyperexpert/nn/hyper_block.hpp"
+#include "hyperexpert/shrink/gram.hpp"
+#include "hyperexpert/shrink/predicted_kl.hpp"
 
 namespace hyperexpert::detail {
 
@@ -73,7 +73,7 @@ void add_neurons(std::vector<Gram<B, Wide<T>>>& grams, const HyperBlock<B, T>& b
   Recorder<B>& tape = inference_recorder<B>();
   const Scope<B> scratch(tape);
   const Index tokens = batch.x.shape().rows();
-  auto pass = block.fire(tape, tape.use(batch.x));
+  auto pass = block.activate(tape, tape.use(batch.x));
   if (block.post_norm || block.base_post_norm || block.routed_post_norm) block.finish(tape, pass);
 
   const auto data = [](const Variable<B, T>& value, bool counts = true) {
