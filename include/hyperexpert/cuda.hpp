@@ -11,4 +11,5 @@
 #include "hyperexpert/backend/cuda/product.hpp"
 #include "hyperexpert/backend/cuda/rows.hpp"
 #include "hyperexpert/backend/cuda/sort.hpp"
+#include "hyperexpert/backend/cuda/sparse_products.hpp"
 #include "hyperexpert/expert.hpp"

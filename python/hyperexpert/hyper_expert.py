@@ -4,9 +4,12 @@ It needs nothing of ours, so a copy of this one file is enough to run an expert.
 """
 
 import os
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,6 +28,7 @@ except ImportError:
 
 FORMAT_VERSION = 1
 NORMALIZE_EPS = 1e-5
+FORMS = ("reference", "gated")
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -36,43 +40,152 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class Generator(Linear):
+class Matrix(nn.Module):
+    """One of a generator's two matrices, which adopts its weight with no copy.
+
+    It is no nn.Linear, since tools that wrap those expect a forward of one argument. The weight is
+    read in the forward, because that is when accelerate fetches an offloaded one.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.detach(), weight.requires_grad)
+
+
+class Generator(Matrix):
     """g(z) is a matrix for each token, flattened; g(z, v) multiplies v by it, unformed."""
 
     def forward(self, z: Tensor, v: Tensor | None = None) -> Tensor:
         if v is None:
-            return super().forward(z)
+            return linear(z, self.weight)
         columns = v.shape[1]
-        if columns**2 > self.out_features:  # Few rows, as U has: the weight is [r, d, c].
+        if columns**2 > len(self.weight):  # Few rows, as U has: the weight is [r, d, c].
             rows = torch.split(self.weight, columns)
             return torch.stack([(linear(v, g.T) * z).sum(1) for g in rows], 1)
         outer = (v[:, :, None] * z[:, None]).flatten(1)  # The weight is [d, r * c].
         return linear(outer, self.weight.reshape(-1, outer.shape[1]))
 
 
+class GatedRows(Matrix):
+    """A matrix of the gated form, [r * c, d], in which code k owns the rows k, c + k and so on.
+
+    g(x) is x W^T, and g(h, transposed=True) is h W. With `rows` [tokens, n], each token meets only
+    those rows, and no others are read.
+    """
+
+    def forward(self, x: Tensor, rows: Tensor | None = None, *, transposed: bool = False) -> Tensor:
+        if rows is None:
+            return linear(x, self.weight.T if transposed else self.weight)
+        chosen = functional.embedding(rows, self.weight)
+        return (x[:, None] @ (chosen if transposed else chosen.mT))[:, 0]
+
+
+def largest(z: Tensor, k: int) -> Tensor:
+    """Marks each row's k largest values. The lowest index wins a tie, and a NaN is the largest."""
+    merit = torch.where(z.isnan(), torch.inf, z.detach())
+    least = merit.topk(k, sorted=False).values.amin(1, keepdim=True)
+    above, tied = merit > least, merit == least
+    return above | (tied & (tied.cumsum(1) <= k - above.sum(1, keepdim=True)))
+
+
+def generate(
+    x: Tensor, enc: nn.Module, g_u: Matrix, g_v: Matrix, top_k: int | None = None
+) -> Tensor:
+    """What a generator adds to the rows x [tokens, d], with the codes z = gelu(enc(x)).
+
+    Two Generators give the reference form, V gelu(U x) with U = g_u(z) and V = g_v(z). Two
+    GatedRows give the sum of z[k] V_k U_k x over all codes k, or over the `top_k` largest.
+    """
+    z, out = gelu_tanh(enc(x)), None
+    if not isinstance(g_u, GatedRows):
+        if not any(g._forward_pre_hooks or g._forward_hooks for g in (g_u, g_v)):
+            out = generated(x, z, g_u.weight, g_v.weight, torch.zeros_like(x))
+        return g_v(z, gelu_tanh(g_u(z, x))) if out is None else out
+
+    (tokens, c), rows = z.shape, None
+    r = len(g_u.weight) // c
+    if top_k is not None and top_k < c:
+        kept = largest(z, top_k)
+        if 4 * tokens * top_k <= c:  # Decoding: copying the chosen rows costs less than all rows.
+            codes = kept.to(z.dtype).topk(top_k, sorted=False).indices
+            rows = torch.cat([codes + j * c for j in range(r)], 1)
+            z = z.gather(1, codes)
+        else:
+            z = torch.where(kept, z, 0)
+    added: Tensor = g_v(g_u(x, rows) * z.repeat(1, r), rows, transposed=True)
+    return added
+
+
+def check_generator(form: str, c: int, top_k: int | None) -> None:
+    if form not in FORMS:
+        raise ValueError(f"form is '{form}', but must be one of {', '.join(FORMS)}")
+    if top_k is not None and form != "gated":
+        raise ValueError(f"top_k is {top_k}, but only the gated form takes one")
+    if top_k is not None and not (isinstance(top_k, int) and 1 <= top_k <= c):
+        raise ValueError(f"top_k is {top_k}, but must be a whole number from 1 to c = {c}")
+
+
+def generator_options(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The d, c, r, form and top_k that a generator's tensors give by their names and shapes."""
+    c, d = tensors["enc.weight"].shape
+    gated = "gated_u.weight" in tensors
+    r = tensors["gated_u.weight" if gated else "g_u.weight"].numel() // max(c * d, 1)
+    marks = (re.fullmatch(r"top_k_(\d+)", name) for name in tensors)
+    top_k = next((int(mark[1]) for mark in marks if mark), None)
+    return {"d": d, "c": c, "r": r, "form": "gated" if gated else "reference", "top_k": top_k}
+
+
 class GemmaHyperExpert(nn.Module):
-    """y = x + base(u) + V gelu(U u), with U [r, d] and V [d, r] generated from gelu(enc(u)).
+    """y = x + base(u) + an expert of low rank that is generated for u: see `generate`.
 
     u is x or, with `normalize`, x * input_scale brought to an RMS of 1. A fresh expert is the
     identity. It computes in the dtype of its weights and answers in the dtype of x.
+
+    The gated form's matrices are gated_u and gated_v, in place of g_u and g_v, and a `top_k` is
+    marked by a buffer such as top_k_64. So a strict load never takes one kind for another.
     """
 
     input_scale: Tensor | None
+    errors: dict[str, float] | None = None  # On held-out tokens, if hyperexpert.distill made it.
 
-    def __init__(self, d: int, c: int, r: int, b: int, *, normalize: bool = False) -> None:
+    def __init__(
+        self,
+        d: int,
+        c: int,
+        r: int,
+        b: int,
+        *,
+        normalize: bool = False,
+        form: str = "reference",
+        top_k: int | None = None,
+    ) -> None:
         super().__init__()
-        self.d, self.c, self.r, self.b = d, c, r, b
+        check_generator(form, c, top_k)
+        self.d, self.c, self.r, self.b, self.form, self.top_k = d, c, r, b, form, top_k
         self.enc = Linear(d, c)
-        self.g_u = Generator(c, r * d, bias=False)
-        self.g_v = Generator(c, d * r, bias=False)
-        self.b_fc = Linear(d, b)
-        self.b_proj = Linear(b, d)
+        if form == "gated":
+            self.gated_u = GatedRows(torch.empty(r * c, d, requires_grad=True))
+            self.gated_v = GatedRows(torch.empty(r * c, d, requires_grad=True))
+        else:
+            self.g_u = Generator(torch.empty(r * d, c, requires_grad=True))
+            self.g_v = Generator(torch.empty(d * r, c, requires_grad=True))
+        with warnings.catch_warnings():  # With b = 0, these two have nothing to initialise.
+            warnings.filterwarnings("ignore", "Initializing zero-element tensors")
+            self.b_fc = Linear(d, b)
+            self.b_proj = Linear(b, d)
         self.register_buffer("input_scale", torch.ones(d) if normalize else None)
+        if top_k is not None:
+            self.register_buffer(f"top_k_{top_k}", torch.ones(1))
         for name, parameter in self.named_parameters():
-            if name in ("enc.weight", "g_u.weight", "b_fc.weight"):
+            if name in ("enc.weight", "g_u.weight", "gated_u.weight", "b_fc.weight"):
                 nn.init.normal_(parameter, std=0.02)
             else:
                 nn.init.zeros_(parameter)
+
+    def parameters_per_token(self) -> int:
+        """Those that one token reads: all but the rows of the codes that it does not choose."""
+        unread = 2 * self.r * self.d * (self.c - (self.top_k or self.c))
+        return sum(parameter.numel() for parameter in self.parameters()) - unread
 
     def base(self, x: Tensor) -> Tensor:
         """The dense branch's share of forward(x): b_proj(gelu(b_fc(u)))."""
@@ -84,11 +197,8 @@ class GemmaHyperExpert(nn.Module):
     def change(self, x: Tensor) -> Tensor:
         """What the expert adds to x."""
         u = self._branch_input(x).reshape(-1, self.d)
-        z, base = gelu_tanh(self.enc(u)), self._dense(u)
-        hooked = any(g._forward_pre_hooks or g._forward_hooks for g in (self.g_u, self.g_v))
-        out = None if hooked else generated(u, z, self.g_u.weight, self.g_v.weight, base)
-        if out is None:
-            out = base + self.g_v(z, gelu_tanh(self.g_u(z, u)))
+        g_u, g_v = (self.gated_u, self.gated_v) if self.form == "gated" else (self.g_u, self.g_v)
+        out = self._dense(u) + generate(u, self.enc, g_u, g_v, self.top_k)
         return out.view(x.shape).to(x.dtype)
 
     def _dense(self, u: Tensor) -> Tensor:
@@ -105,6 +215,15 @@ class GemmaHyperExpert(nn.Module):
         return x.to(self.enc.weight.dtype)
 
 
+def expert_of(tensors: Mapping[str, Tensor]) -> GemmaHyperExpert:
+    """The expert that has these tensors, which it adopts with no copy."""
+    base = {"b": len(tensors["b_fc.weight"]), "normalize": "input_scale" in tensors}
+    with torch.device("meta"):
+        expert = GemmaHyperExpert(**generator_options(tensors) | base)
+    expert.load_state_dict(tensors, assign=True)
+    return expert
+
+
 def load_expert(path: str | Path) -> GemmaHyperExpert:
     """The expert in a safetensors file, in the file's dtype, sized by its tensors' shapes."""
     try:
@@ -118,12 +237,8 @@ def load_expert(path: str | Path) -> GemmaHyperExpert:
                 f"it is chunked ({mark}), and only the C++ library runs chunked experts; "
                 "for PyTorch, run distill without --chunk"
             )
-        c, d = state["enc.weight"].shape
-        r, b = len(state["g_u.weight"]) // d, len(state["b_fc.weight"])
-        with torch.device("meta"):
-            expert = GemmaHyperExpert(d, c, r, b, normalize="input_scale" in state)
         # Copies, so that the expert does not change when its memory-mapped file does.
-        expert.load_state_dict({name: t.clone() for name, t in state.items()}, assign=True)
+        expert = expert_of({name: tensor.clone() for name, tensor in state.items()})
     except KeyError as missing:
         raise ValueError(f"{path} is not an expert: it has no tensor {missing}") from missing
     except (SafetensorError, RuntimeError, ValueError) as error:
@@ -135,6 +250,10 @@ def save_expert(path: str | Path, expert: GemmaHyperExpert) -> None:
     """Writes the state dict, with the sizes as metadata."""
     sizes = {"d": expert.d, "c": expert.c, "r": expert.r, "b": expert.b}
     metadata = {"format": "pt", "format_version": FORMAT_VERSION, **sizes}
+    if expert.form == "gated":
+        metadata["form"] = expert.form
+    if expert.top_k is not None:
+        metadata["top_k"] = expert.top_k
     save_tensors(Path(path), expert.state_dict(), {k: str(v) for k, v in metadata.items()})
 
 

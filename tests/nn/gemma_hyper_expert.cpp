@@ -127,8 +127,8 @@ BOOST_AUTO_TEST_CASE(mistakes_are_named) {
   hx::Tape<B, Expert<float>::tape_nodes> tape;
   check_error([&] { expert(x); }, {"GemmaHyperExpert", "[4, 6]", "12"});
   check_error([&] { expert(tape, x); }, {"GemmaHyperExpert", "[4, 6]", "12"});
-  check_error([&] { Expert<float>({.d = 12, .c = 7, .r = 3}, rng); },
-              {"b must be at least 1", "is 0"});
+  check_error([&] { Expert<float>({.d = 12, .c = 7, .r = 3, .b = -1}, rng); },
+              {"b must be at least 0", "is -1"});
   check_error([&] { Expert<float>({.d = 1 << 20, .c = 1 << 20, .r = 4, .b = 1}, rng); },
               {"39582435377156 bytes"});
 }

@@ -8,3 +8,4 @@
 #include "hyperexpert/backend/cpu/product.hpp"
 #include "hyperexpert/backend/cpu/rows.hpp"
 #include "hyperexpert/backend/cpu/sort.hpp"
+#include "hyperexpert/backend/cpu/sparse_products.hpp"

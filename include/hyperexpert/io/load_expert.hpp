@@ -48,14 +48,20 @@ inline GemmaHyperExpertOptions expert_options(const Safetensors& file) {
   };
   const Index d = size("b_proj.bias");
   const Index c = quotient("enc.weight", d);
+  const GeneratorForm form =
+      sizes.contains("gated_u.weight") ? GeneratorForm::gated : GeneratorForm::reference;
+  const bool has_no_base = sizes.contains("b_fc.weight") && sizes["b_fc.weight"] == 0;
   GemmaHyperExpertOptions options{.d = d,
                                   .c = c,
-                                  .r = quotient("g_u.weight", d * c),
-                                  .b = quotient("b_fc.weight", d),
-                                  .normalize = sizes.contains("input_scale")};
+                                  .r = quotient(concat(name_of_g_u(form), ".weight"), d * c),
+                                  .b = has_no_base ? 0 : quotient("b_fc.weight", d),
+                                  .normalize = sizes.contains("input_scale"),
+                                  .form = form};
   for (const auto& entry : sizes) {
     if (entry.first.starts_with("chunk_")) read_chunk_key(file, entry.first, options);
+    if (entry.first.starts_with(top_k_prefix)) options.top_k = top_k_in(entry.first);
   }
+  check_top_k(concat(file.path()).c_str(), form, c, options.top_k);
   return options;
 }
 

@@ -92,6 +92,9 @@ inline std::vector<const StoredTensor*> match(const Safetensors& file,
         advice = "; this expert normalises its input, so set .normalize = true in its options";
       if (name.find("chunk_") != std::string::npos)
         advice = "; this expert is chunked, so open it with hx::load_expert, or set its .chunk";
+      if (name.find("gated_") != std::string::npos || name.find("top_k_") != std::string::npos)
+        advice =
+            "; this expert is gated, so open it with hx::load_expert, or set its .form and .top_k";
     }
   }
 

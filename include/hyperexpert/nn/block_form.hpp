@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "hyperexpert/nn/linear.hpp"
@@ -60,6 +61,12 @@ class BlockTensors {
   explicit BlockTensors(NamedTensors<B, T> tensors) : left_(std::move(tensors)) {}
 
   bool has(const std::string& part) const { return left_.contains(part + ".weight"); }
+
+  /// Empty if there is none.
+  std::string name_starting_with(std::string_view prefix) const {
+    const auto found = left_.lower_bound(std::string(prefix));
+    return found != left_.end() && found->first.starts_with(prefix) ? found->first : "";
+  }
 
   /// The first dimension of the part's weight.
   Index outputs(const std::string& part) const {

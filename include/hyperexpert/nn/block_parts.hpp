@@ -1,6 +1,6 @@
 #pragma once
 
-// The norms, MLPs and generator of a HyperBlock.
+// The norms and MLPs of a HyperBlock.
 
 #include <optional>
 #include <string>
@@ -10,7 +10,6 @@
 #include "hyperexpert/ops/arithmetic.hpp"
 #include "hyperexpert/ops/by_row.hpp"
 #include "hyperexpert/ops/gated.hpp"
-#include "hyperexpert/ops/generated_expert.hpp"
 #include "hyperexpert/ops/rms_norm.hpp"
 
 namespace hyperexpert::detail {
@@ -99,38 +98,6 @@ struct BlockMlp {
 
  private:
   static Linear<B, T> empty(Index out, Index in) { return {zeros<B, T>({out, in}), std::nullopt}; }
-};
-
-/// A GemmaHyperExpert's V gelu(U n), for n = u / √(mean(u²) + 1e-5).
-template <class B, class T>
-struct BlockGenerator {
-  Linear<B, T> enc;
-  Linear<B, T> g_u;
-  Linear<B, T> g_v;
-  Tensor<B, T> ones;
-
-  BlockGenerator(BlockTensors<B, T>& tensors, Index d)
-      : BlockGenerator(tensors, d, tensors.outputs("enc"), ceil_div(tensors.outputs("g_u"), d)) {}
-
-  Variable<B, T> added_to(Recorder<B>& tape, const Variable<B, T>& rest,
-                          const Variable<B, T>& u) const {
-    const auto n = rms_norm(tape, u, ones);
-    return generated_expert(tape, n, gelu_tanh(tape, enc(tape, n)), tape.use(g_u.weight),
-                            tape.use(g_v.weight), rest);
-  }
-
-  void visit(auto&& member) const {
-    member("enc", enc);
-    member("g_u", g_u);
-    member("g_v", g_v);
-  }
-
- private:
-  BlockGenerator(BlockTensors<B, T>& tensors, Index d, Index c, Index r)
-      : enc(tensors.linear("enc", c, d)),
-        g_u(tensors.linear("g_u", r * d, c)),
-        g_v(tensors.linear("g_v", d * r, c)),
-        ones(full<B, T>({d}, 1)) {}
 };
 
 }  // namespace hyperexpert::detail

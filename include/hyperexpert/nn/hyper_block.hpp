@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "hyperexpert/nn/block_generator.hpp"
 #include "hyperexpert/nn/block_parts.hpp"
 #include "hyperexpert/nn/block_router.hpp"
 #include "hyperexpert/ops/grouped_linear.hpp"
@@ -23,7 +24,8 @@ namespace hyperexpert {
 ///   base_gate                         [1, d]: its sigmoid scales the base
 ///   router, experts.N.up and so on    MLPs of any widths; an absent expert's share is dropped
 ///   router_norm, routed_norm          norms of x, for the router and the experts in place of u
-///   enc, g_u, g_v                     a GemmaHyperExpert's generator, which reads u / rms(u)
+///   enc, g_u, g_v                     a Generator, which reads u / rms(u)
+///   enc, gated_u, gated_v, top_k_N    or one of the gated form; the last is optional
 template <class B, class T>
 class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
   static_assert(detail::check_layer_types<B, T>());

@@ -17,7 +17,8 @@
 #include "hyperexpert/core/array_loops.hpp"
 #include "hyperexpert/ops/linear.hpp"
 
-namespace hyperexpert::detail {
+namespace hyperexpert {
+namespace detail {
 
 /// What the row kernels share. Each token has r rows of length c in `p` and in `outer`.
 template <class T>
@@ -163,30 +164,53 @@ struct GeneratedPasses {
   }
 };
 
-/// y = base + V gelu(U x), for x and base [..., d], z [..., c], and g_u and g_v [r·d, c].
+/// What both forms ask of x [..., d], its codes z [..., c] and the optional base.
 template <class B, class T>
-Variable<B, T> generated_expert(Recorder<B>& tape, const Variable<B, T>& x, const Variable<B, T>& z,
-                                const Variable<B, T>& g_u, const Variable<B, T>& g_v,
-                                const Variable<B, T>& base) {
+void check_expert_inputs(const char* op, Recorder<B>& tape, const Shape& x, const Shape& z,
+                         const Variable<B, T>& base) {
+  require(
+      x.rank() > 0 && z.rank() > 0 && x.width() > 0 && z.width() > 0 && z == x.with(-1, z.width()),
+      op, ": x has shape ", x, " and z ", z, ", but they must be [..., d] and [..., c]");
+  if (base.has_value())
+    require(tape.use(base).shape() == x, op, ": the base has shape ", base.shape(), ", but x ", x);
+}
+
+}  // namespace detail
+
+/// y = base + V gelu(U x), with U = g_u z as [r, d] and V = g_v z as [d, r] for each token. x and
+/// the optional base are [..., d], z is [..., c], and g_u and g_v are [r·d, c].
+template <class B, Operand X, Operand Z, Operand U, Operand V>
+auto generated_expert(Recorder<B>& tape, const X& input, const Z& codes, const U& down, const V& up,
+                      const Variable<B, ScalarOf<X>>& base = {}) {
+  using T = ScalarOf<X>;
+  static_assert(detail::check_same_scalar<T, ScalarOf<Z>, ScalarOf<U>, ScalarOf<V>>());
+  const auto x = tape.use(input);
+  const auto z = tape.use(codes);
+  const auto g_u = tape.use(down);
+  const auto g_v = tape.use(up);
+  detail::check_expert_inputs("generated_expert", tape, x.shape(), z.shape(), base);
   const Index tokens = x.shape().rows();
   const Index d = x.shape().width();
   const Index c = z.shape().width();
-  const Index r = g_u.shape()[0] / d;
+  const Index r = g_u.size() / (d * c);
+  require(r > 0 && g_u.shape() == Shape{r * d, c} && g_v.shape() == g_u.shape(),
+          "generated_expert: g_u has shape ", g_u.shape(), " and g_v ", g_v.shape(),
+          ", but both must be [r * ", d, ", ", c, "]");
 
   const auto y = output<T>(tape, x.shape(), x, z, g_u, g_v, base);
-  const GeneratedRows<T> saved{r,
-                               c,
-                               z.data(),
-                               workspace<T>(tape, tokens * r * c),
-                               workspace<Wide<T>>(tape, tokens * r),
-                               workspace<Wide<T>>(tape, tokens * r)};
-  const GeneratedPasses<T> passes{tokens, d, x.data(), g_u.data(), g_v.data(), saved};
-  passes.forward(tape, base.data(), y.mutable_data());
+  const detail::GeneratedRows<T> saved{r,
+                                       c,
+                                       z.data(),
+                                       workspace<T>(tape, tokens * r * c),
+                                       workspace<Wide<T>>(tape, tokens * r),
+                                       workspace<Wide<T>>(tape, tokens * r)};
+  const detail::GeneratedPasses<T> passes{tokens, d, x.data(), g_u.data(), g_v.data(), saved};
+  passes.forward(tape, base.has_value() ? base.data() : nullptr, y.mutable_data());
   tape.record("generated_expert", y, [=, &tape](const T* dy) {
-    pass_gradient(base, dy);
+    detail::pass_gradient(base, dy);
     passes.backward(tape, dy, {g_v.grad_sink(), z.grad_sink(), g_u.grad_sink(), x.grad_sink()});
   });
   return y;
 }
 
-}  // namespace hyperexpert::detail
+}  // namespace hyperexpert

@@ -52,8 +52,8 @@ HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T
 }
 
 /// sums += Σ a[s · step] · b[s] over `Count` rows of b.
-template <class Isa, int Count, class T>
-HX_INLINE void add_scaled_rows(const T* a, Index step, const T* b, Index stride, Index size,
+template <class Isa, int Count, class S, class T>
+HX_INLINE void add_scaled_rows(const S* a, Index step, const T* b, Index stride, Index size,
                                Wide<T>* sums) {
   typename Isa::Vector weights[Count];
   HX_UNROLL
