@@ -65,7 +65,7 @@ HX_OUTLINE void run_tasks(Index count, void (*task)(const void* context, Index i
   for (Index i = 0; i < count; ++i) task(context, i, count);
 }
 
-/// task(i) for i < count, dealt to the threads in turn.
+/// task(i) for i < count, shared among the threads in turn.
 template <class Task>
 void parallel_for(Index count, const Task& task) {
   run_tasks(

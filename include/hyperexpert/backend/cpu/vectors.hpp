@@ -48,15 +48,17 @@
 #define HX_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// A kernel stays a function of its own. Under -O3 -march=native g++ would inline the micro-kernel
+// into the loops around it, which then compete with it for registers.
+#define HX_WHOLE_KERNEL __attribute__((flatten, noinline))
+
 // Not every loop can be vectorised. clang warns where a marked one was not: at the loop, or at the
 // function that it ended up in, which therefore must stay one of ours.
 #ifdef __clang__
-#define HX_WHOLE_KERNEL __attribute__((flatten, noinline))
 #define HX_BEGIN_QUIET_LOOPS \
   _Pragma("clang diagnostic push") _Pragma("clang diagnostic ignored \"-Wpass-failed\"")
 #define HX_END_QUIET_LOOPS _Pragma("clang diagnostic pop")
 #else
-#define HX_WHOLE_KERNEL __attribute__((flatten))
 #define HX_BEGIN_QUIET_LOOPS
 #define HX_END_QUIET_LOOPS
 #endif
