@@ -1,3 +1,4 @@
+#include "hyperexpert/backend/cpu/eigen_cholesky.hpp"
 #include "hyperexpert/shrink/refine.hpp"
 #include "hyperexpert/shrink/within_budget.hpp"
 #include "support/gradient_check.hpp"

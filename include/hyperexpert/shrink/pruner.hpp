@@ -1,6 +1,7 @@
 #pragma once
 
-// Drops an MLP's neurons, cheapest first, and refits the others by least squares.
+// Drops an MLP's neurons, cheapest first, and refits the others by least squares: the Optimal Brain
+// Surgeon (Hassibi and Stork, 1993), applied to whole neurons.
 //
 // With G the Gram matrix of the neurons, W the output matrix and M the sensitivity, dropping neuron
 // j costs ½ W[:, j]ᵀ M W[:, j] / G⁻¹[j, j]. Dropping a set D subtracts G⁻¹[:, D] G⁻¹[D, D]⁻¹ times
@@ -14,7 +15,6 @@
 #include <vector>
 
 #include "hyperexpert/backend/cpu.hpp"
-#include "hyperexpert/backend/cpu/eigen_cholesky.hpp"
 
 namespace hyperexpert::detail {
 
@@ -35,13 +35,23 @@ inline RowMajorMatrix<float> product(const ConstMatrixView& a, const ConstMatrix
   return c;
 }
 
+/// By Gauss-Jordan elimination in double, from the lower triangle. A positive definite matrix needs
+/// no pivoting. Eigen's Cholesky factors would add seconds to every build.
 inline RowMajorMatrix<float> small_inverse(const ConstMatrixView& block) {
-  const Eigen::LLT<Eigen::MatrixXd> factor(block.cast<double>());
-  require(factor.info() == Eigen::Success,
-          "the neurons' Gram matrix is not positive definite in float; raise `ridge`");
-  const Eigen::MatrixXd inverse =
-      factor.solve(Eigen::MatrixXd::Identity(block.rows(), block.cols()));
-  return inverse.cast<float>();
+  const Index n = block.rows();
+  RowMajorMatrix<double> a(n, n);
+  for (Index i = 0; i < n; ++i) {
+    for (Index j = 0; j <= i; ++j) a(i, j) = a(j, i) = block(i, j);
+  }
+  for (Index k = 0; k < n; ++k) {
+    const double pivot = std::exchange(a(k, k), 1);
+    require(pivot > 0, "the neurons' Gram matrix is not positive definite in float; raise `ridge`");
+    a.row(k) /= pivot;
+    for (Index i = 0; i < n; ++i) {
+      if (i != k) a.row(i) -= std::exchange(a(i, k), 0) * a.row(k);
+    }
+  }
+  return a.cast<float>();
 }
 
 /// Inverts a positive definite matrix in place, by sweeping blocks of it.

@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
 
 #include "hyperexpert/nn/hyper_block.hpp"
+#include "hyperexpert/optim/adamw.hpp"
 #include "hyperexpert/shrink/predicted_kl.hpp"
-#include "hyperexpert/train/fit.hpp"
+#include "hyperexpert/train/student_steps.hpp"
 
 namespace hyperexpert {
 
@@ -69,6 +71,8 @@ Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const Predic
                const RefineOptions& options = {}, const TrainCallbacks& callbacks = {}) {
   detail::require_rate("refine", "passes", options.passes);
   detail::require_positive("refine", "batch", options.batch);
+  require(options.lr > 0 && std::isfinite(options.lr),
+          "refine: lr must be finite and above 0, but is ", options.lr);
   const auto measure = [&] {
     return loss.held_out(cache, [&](auto& tape, const auto& x) { return student(tape, x); });
   };
@@ -87,11 +91,16 @@ Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const Predic
   for (auto& entry : start) entry.second = entry.second.clone();
   // An expert sees few tokens for its size. At a dense block's rate, granite's get worse.
   const double lr = options.lr / static_cast<double>(std::min<Index>(spread, 3));
-  FitOptions plan{steps, batch, lr * std::sqrt(std::min(kl.before / kl.without, 1.0)),
-                  options.seed};
-  plan.optimizer.eps = 1e-14;
-  plan.optimizer.groups = detail::relative_rates(student);
-  fit(student, cache, plan, loss, callbacks);
+  const double peak = lr * std::sqrt(std::min(kl.before / kl.without, 1.0));
+  AdamW optimizer(
+      student,
+      {.beta2 = 0.99, .eps = 1e-14, .weight_decay = 0, .groups = detail::relative_rates(student)});
+  const Communicator alone;
+  detail::BatchGradients<B, T, HyperBlock<B, T>, PredictedKl<B, T>> gradients(
+      student, cache, {.batch = batch, .seed = options.seed, .steps = steps}, loss, alone);
+  const auto rate = [&](Index step) { return peak * detail::rate_fraction(step, steps); };
+  detail::take_steps(student, optimizer, {steps, rate, std::ref(gradients)}, 0, "student",
+                     callbacks, alone, [](auto&&...) {});
 
   if (const double trained = measure(); trained < kl.before) {
     kl.after = trained;

@@ -9,12 +9,11 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/ops/scale.hpp"
 #include "hyperexpert/optim/adamw.hpp"
 #include "hyperexpert/report/summary.hpp"
 #include "hyperexpert/train/linear_map.hpp"
 #include "hyperexpert/train/loop.hpp"
-#include "hyperexpert/train/student.hpp"
+#include "hyperexpert/train/student_steps.hpp"
 
 namespace hyperexpert {
 
@@ -37,13 +36,6 @@ inline void check_training(const char* who, Index steps, double lr, const Stream
   require_counts(who, {{"steps", steps}});
   require(lr > 0 && std::isfinite(lr), who, ": `lr` must be finite and above 0, but is ", lr);
   checked(who, stream);
-}
-
-/// Of the peak rate: up over a twentieth of the steps, or more of a short run, then straight to 0.
-inline double rate_fraction(Index step, Index steps) {
-  const Index warmup = std::max(steps / 20, std::clamp<Index>(steps / 4, 1, 20));
-  return step < warmup ? static_cast<double>(step + 1) / static_cast<double>(warmup)
-                       : static_cast<double>(steps - step) / static_cast<double>(steps - warmup);
 }
 
 /// Tells caches apart by their sizes and a sample of their values, wherever they lie.
@@ -75,7 +67,7 @@ class Fitting {
         options_(std::move(options)),
         names_(std::move(names)),
         split_(cache.rows()) {
-    detail::check_training("fit", options_.steps, options_.lr, stream_options(0));
+    detail::check_training("fit", options_.steps, options_.lr, stream_options());
     for_each_model(students, [&]<Student S>(std::size_t /*index*/, const S& student) {
       require(scaling_.rescales == ScaledStudent<S>, "fit: the Scaling does not suit the student");
       bool trains = false;
@@ -90,28 +82,12 @@ class Fitting {
   template <class Loss = WeightedError>
   std::optional<MetricsLog> run(const RunContext& context, const Loss& loss_of = {}) {
     AdamW optimizer(students_, options_.optimizer);
-    GrowingTape<B> tape;
-    std::optional<BatchStream<B, T>> stream;
-    const Batch<B, T>* batch = nullptr;
-    Tensor<B, Wide<T>> first_loss(Shape{});
-    const auto differentiate = [&](Index step) -> double {
-      if (!stream) batch = &stream.emplace(cache_, stream_options(step), context.ranks).next();
-      for_each_model(students_, [&](std::size_t i, const auto& student) {
-        if (stream->share().count == 0) return;
-        tape.clear();
-        const auto loss = scale(tape, loss_of(tape, detail::predict(student, tape, *batch), *batch),
-                                stream->share().fraction);
-        tape.backward(loss);
-        if (i == 0) detail::convert<B>(first_loss.mutable_data(), loss.data(), 1);
-      });
-      // Before anything is read back, so that a GPU works during the upload.
-      if (step + 1 < options_.steps) stream->next();
-      return first_loss.item();
-    };
+    detail::BatchGradients<B, T, M, Loss> gradients(students_, cache_, stream_options(), loss_of,
+                                                    context.ranks);
     const StepPlan plan{
         options_.steps,
         [&](Index step) { return options_.lr * detail::rate_fraction(step, options_.steps); },
-        differentiate,
+        std::ref(gradients),
         [&](const StepReport& report, MetricsLog& log) { log_step(report, optimizer.lr(), log); },
         options_.max_gradient_norm};
     std::optional<MetricsLog> log = run_steps(students_, optimizer, plan, context);
@@ -119,7 +95,7 @@ class Fitting {
       if constexpr (ScaledStudent<S>) student.fold(scaling_);
     });
     folded_ = true;
-    if (log) require_finite(students_, context.label + " diverged, so try a lower `lr`");
+    if (log) detail::require_not_diverged(students_, context.label);
     return log;
   }
 
@@ -158,8 +134,8 @@ class Fitting {
   }
 
  private:
-  StreamOptions stream_options(Index first_step) const {
-    return {options_.batch, options_.seed, options_.buffer_mib, options_.chunk, first_step,
+  StreamOptions stream_options() const {
+    return {options_.batch, options_.seed, options_.buffer_mib, options_.chunk, 0,
             options_.steps, scaling_};
   }
 

@@ -1,76 +1,14 @@
 #pragma once
 
-// The one step loop. It knows no particular model, data or loss.
+// The step loop with a run's folder: resuming, the log and checkpoints.
 
-#include <cmath>
-#include <functional>
 #include <optional>
 #include <string>
-#include <variant>
-#include <vector>
 
-#include "hyperexpert/mpi/gradients.hpp"
-#include "hyperexpert/optim/clip.hpp"
-#include "hyperexpert/train/finite.hpp"
 #include "hyperexpert/train/run_folder.hpp"
+#include "hyperexpert/train/steps.hpp"
 
 namespace hyperexpert {
-
-/// Keeps gradients that are not finite away from the weights.
-class StepGuard {
- public:
-  static constexpr Index patience = 20;
-
-  /// Whether to take this step. Throws at the `patience`-th in a row that is not to be taken.
-  bool accept(Index step, double gradient_norm) {
-    skipped_ = std::isfinite(gradient_norm) ? 0 : skipped_ + 1;
-    require(skipped_ < patience, "the gradient was not finite ", patience,
-            " times in a row, up to step ", step,
-            "; the last good checkpoint, if any, is kept. Try a lower learning rate");
-    return healthy();
-  }
-
-  /// False after a skipped step: the weights may be its cause, so a checkpoint should wait.
-  bool healthy() const { return skipped_ == 0; }
-
- private:
-  Index skipped_ = 0;
-};
-
-/// A module of models that train on the same batches, with parameters "0.…", "1.…" and so on. Each
-/// is clipped and guarded by itself, so it ends as it would alone.
-template <class... Models>
-struct SideBySide {
-  std::vector<std::variant<Models...>> models;
-
-  void visit(auto&& member) const {
-    for (std::size_t i = 0; i < models.size(); ++i)
-      std::visit([&](const auto& model) { member(std::to_string(i), model); }, models[i]);
-  }
-};
-
-/// f(index, model) for each model of a SideBySide, or for any other module as a whole.
-template <class M, class F>
-void for_each_model(const M& models, const F& f) {
-  std::size_t index = 0;
-  if constexpr (detail::is_instance<M, SideBySide>) {
-    models.visit([&](std::string_view /*name*/, const auto& model) { f(index++, model); });
-  } else {
-    f(index, models);
-  }
-}
-
-struct TrainCallbacks {
-  /// Training begins, or resumes, with `step` of `steps` done.
-  std::function<void(const std::string& label, Index step, Index steps)> on_start = [](auto&&...) {
-  };
-  /// `step` steps are done.
-  std::function<void(Index step, double loss)> on_step = [](auto&&...) {};
-  /// A sentence for the user.
-  std::function<void(const std::string& text)> on_note = [](auto&&...) {};
-  /// Asked at every step. True ends the run, with a checkpoint if it has a folder.
-  std::function<bool()> should_stop = [] { return false; };
-};
 
 /// Where a run takes place. All ranks train, and the first of them writes.
 struct RunContext {
@@ -80,73 +18,32 @@ struct RunContext {
   Communicator ranks{};
 };
 
-/// What a step found. The numbers are the first model's, over the whole batch.
-struct StepReport {
-  Index step = 0;  // from 1
-  double loss = 0;
-  double gradient_norm = 0;
-  bool skipped = false;  // by some model, whose gradient was not finite
-};
-
-struct StepPlan {
-  Index steps = 0;
-  std::function<double(Index step)> lr{};  // steps count from 0
-  /// Leaves this rank's terms of the step's gradients, and returns its term of the loss.
-  std::function<double(Index step)> differentiate{};
-  /// After each step, on the rank that writes.
-  std::function<void(const StepReport& report, MetricsLog& log)> log = [](auto&&...) {};
-  double max_gradient_norm = 1;
-};
-
 /// Resumes if it can, and takes the steps that are left. Returns the log, for RunFolder::finish, or
 /// none if it was asked to stop first.
 template <class M>
 std::optional<MetricsLog> run_steps(const M& module, Optimizer& optimizer, const StepPlan& plan,
                                     const RunContext& context = {}) {
-  const TrainCallbacks& callbacks = context.callbacks;
-  Index step = context.folder ? context.folder->restore(module, optimizer).step : 0;
+  const Index first = context.folder ? context.folder->restore(module, optimizer).step : 0;
   const RunFolder* folder = context.ranks.rank() == 0 ? context.folder : nullptr;
-  const Index first = step;
-  const std::string diverged = context.label + " diverged, so try a lower `lr`";
-  MetricsLog log = folder && step >= plan.steps ? folder->start(step) : MetricsLog();
-  if (step > 0) callbacks.on_note(detail::concat(context.label, ": resuming after step ", step));
-  callbacks.on_start(context.label, step, plan.steps);
+  MetricsLog log = folder && first >= plan.steps ? folder->start(first) : MetricsLog();
+  if (first > 0)
+    context.callbacks.on_note(detail::concat(context.label, ": resuming after step ", first));
 
-  for (std::vector<StepGuard> guards; step < plan.steps;) {
-    optimizer.zero_grad();
-    optimizer.set_lr(plan.lr(step));
-    double sums[] = {plan.differentiate(step), callbacks.should_stop() ? 1.0 : 0.0};
-    all_reduce_gradients(context.ranks, module);
-    context.ranks.sum(std::span(sums));
-    StepReport report{++step, sums[0]};
-    for_each_model(module, [&](std::size_t i, const auto& model) {
-      const double norm = clip_grad_norm(model, plan.max_gradient_norm);
-      if (i == 0) report.gradient_norm = norm;
-      if (i == guards.size()) guards.emplace_back();
-      if (guards[i].accept(step, norm)) return;
-      report.skipped = true;
-      for_each_parameter(model, [](auto /*name*/, auto& parameter) { parameter.zero_grad(); });
-    });
-    optimizer.step();
-
+  const auto keep_files = [&](const StepReport& report, bool stopping) {
+    const Index step = report.step;
     // The run before stays until a step has shown that this one fits in memory.
     if (folder && step == first + 1) log = folder->start(first);
-    if (report.skipped) {
-      log.write({{"event", "skipped"}, {"step", step}});
-      callbacks.on_note(
-          detail::concat(context.label, ": skipped step ", step, ", whose gradient is not finite"));
-    }
-    if (folder) plan.log(report, log);
-    callbacks.on_step(step, report.loss);
-    if (step == plan.steps) break;
-    const bool stop = sums[1] > 0;
-    if (folder && !report.skipped && (stop || folder->due(step))) {
-      require_finite(module, diverged);
+    if (report.skipped) log.write({{"event", "skipped"}, {"step", step}});
+    if (!folder) return;
+    plan.log(report, log);
+    if (step < plan.steps && !report.skipped && (stopping || folder->due(step))) {
+      detail::require_not_diverged(module, context.label);
       folder->save(module, optimizer, step);
     }
-    if (stop) return std::nullopt;
-  }
-  require_finite(module, diverged);
+  };
+  if (!detail::take_steps(module, optimizer, plan, first, context.label, context.callbacks,
+                          context.ranks, keep_files))
+    return std::nullopt;
   return log;
 }
 
