@@ -133,6 +133,8 @@ void add_moe_flags(CLI::App& app, hx::MicroDeepSeekOptions& model) {
   app.add_flag("--detach-routing-weights", model.detach_routing_weights,
                "Train the gate on the router loss alone");
   app.add_option("--hidden-mult", model.experts.hidden_mult, "An expert's width, over --n-embd");
+  app.add_option("--hidden", model.experts.hidden,
+                 "An expert's width itself, in place of --hidden-mult");
   app.add_flag("--gated", model.experts.gated, "SwiGLU experts");
   app.add_option("--shared", model.experts.shared, "Experts that every token uses");
 }

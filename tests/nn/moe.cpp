@@ -98,7 +98,7 @@ std::vector<hx::MoEFeedForwardOptions> every_option() {
   all[7].top_k = 4;
   all[8].routing = {
       .balance_loss = 0.7, .z_loss = 0.3, .renormalize = false, .sigmoid_scores = true};
-  all[8].experts = {.hidden_mult = 2, .gated = true, .shared = 1};
+  all[8].experts = {.gated = true, .shared = 2, .hidden = 5};
   return all;
 }
 

@@ -1,4 +1,5 @@
-// Every public op against finite differences. The layers' tests cover the internal ones.
+// The ops of the library's own layers against finite differences. building_blocks.cpp has the other
+// public ones, and the layers' tests cover the internal ones.
 
 #include "support/gradient_check.hpp"
 

@@ -65,6 +65,16 @@ HX_KERNEL A sigmoid(A x) {
   return 1 / (1 + exponential(-x));
 }
 
+HX_KERNEL double hyperbolic_tangent(double x) { return ::tanh(x); }
+
+/// 2 σ(2x) − 1 cancels near zero, so there it is Taylor's series.
+HX_KERNEL float hyperbolic_tangent(float x) {
+  const float s = x * x;
+  const float tail = -17.0F / 315 + s * (62.0F / 2835 - s * (1382.0F / 155925));
+  const float series = x + x * s * (-1.0F / 3 + s * (2.0F / 15 + s * tail));
+  return select(s < 0.16F, series, 2 * sigmoid(2 * x) - 1);
+}
+
 /// A gate g(x) of an activation x · g(x), and its derivative.
 template <class A>
 struct Gate {

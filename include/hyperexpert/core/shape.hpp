@@ -94,6 +94,20 @@ inline void require_width(const char* op, const Shape& shape, Index width) {
           ", but its last dimension must be ", width);
 }
 
+/// The axis counted from 0, where a negative one counts from the end.
+inline int checked_axis(const char* op, const Shape& shape, int axis) {
+  require(-shape.rank() <= axis && axis < shape.rank(), op, ": the shape ", shape, " has no axis ",
+          axis);
+  return axis < 0 ? axis + shape.rank() : axis;
+}
+
+/// The product of the sizes of the axes from `first` up to, but without, `end`.
+inline Index size_between(const Shape& shape, int first, int end) {
+  Index product = 1;
+  for (int axis = first; axis < end; ++axis) product *= shape[axis];
+  return product;
+}
+
 /// Returns the size, so that a constructor can check it before it allocates.
 HX_COLD Index require_positive(const char* layer, const char* option, Index size) {
   require(size > 0, layer, ": ", option, " must be at least 1, but is ", size);

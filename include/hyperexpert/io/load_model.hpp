@@ -13,7 +13,7 @@ namespace detail {
 inline MicroDeepSeekOptions model_options(const Safetensors& file) {
   require_known_version(file);
   MicroDeepSeekOptions options;
-  for_each_model_option(options, [&]<class Value>(const char* name, Value& value) {
+  const auto read = [&]<class Value>(const char* name, Value& value) {
     const auto entry = file.metadata().find(name);
     require(entry != file.metadata().end(), file.path(), ": its metadata has no ", name,
             ", so hx::save did not write it from a MicroDeepSeek; construct the model with its "
@@ -24,7 +24,9 @@ inline MicroDeepSeekOptions model_options(const Safetensors& file) {
                                                    : parsed.is_number();
     require(fits, file.path(), ": its metadata gives ", name, " as ", quote(entry->second));
     value = parsed.get<Value>();
-  });
+  };
+  for_each_model_option(options, read);
+  if (file.metadata().contains("experts.hidden")) read("experts.hidden", options.experts.hidden);
   return options;
 }
 

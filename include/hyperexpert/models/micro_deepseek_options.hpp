@@ -57,6 +57,9 @@ inline Metadata to_metadata(const MicroDeepSeekOptions& options) {
       metadata[name].assign(text, std::to_chars(text, text + sizeof text, value).ptr);
     }
   });
+  // Only where it is set, so that other files and runs stay as they were.
+  if (options.experts.hidden != 0)
+    metadata["experts.hidden"] = std::to_string(options.experts.hidden);
   return metadata;
 }
 

@@ -16,6 +16,7 @@ struct ExpertsOptions {
   Index hidden_mult = 4;
   bool gated = false;  // SwiGLU
   Index shared = 0;    // experts that every token uses, with weight 1, beside the routed ones
+  Index hidden = 0;    // an expert's hidden width; 0 for hidden_mult · n_embd
 };
 
 struct MoEFeedForwardOptions {
@@ -40,7 +41,8 @@ struct Routed {
   }
 };
 
-/// y = dropout(Σ weight · expert(x)) over each token's top_k experts, for x[..., n_embd].
+/// y = dropout(Σ weight · expert(x)) over each token's top_k experts, for x[..., n_embd]
+/// (Shazeer and others, "Outrageously Large Neural Networks", 2017).
 template <class B, class T>
 class MoEFeedForward : public Layer<MoEFeedForward<B, T>, B, T> {
   static_assert(detail::check_layer_types<B, T>());
@@ -64,18 +66,19 @@ class MoEFeedForward : public Layer<MoEFeedForward<B, T>, B, T> {
                rng),
         drop({options.dropout}, rng),
         top_k_(options.top_k) {
-    const auto [hidden_mult, gated, shared] = options.experts;
+    const auto [hidden_mult, gated, shared, hidden] = options.experts;
     require(shared >= 0, "MoEFeedForward: experts.shared must not be negative, but is ", shared);
-    const auto width = static_cast<double>(options.n_embd);
-    detail::require_memory<B>(
-        "MoEFeedForward",
-        (gated ? 3 : 2) * width * width * static_cast<double>(hidden_mult) *
-            (static_cast<double>(options.num_experts) + static_cast<double>(shared)) * sizeof(T));
-    for (Index e = 0; e < options.num_experts; ++e) {
-      experts.emplace_back(MoEExpertOptions{options.n_embd, hidden_mult, gated}, rng);
-    }
-    if (shared > 0)
-      shared_experts.emplace(MoEExpertOptions{options.n_embd, shared * hidden_mult, gated}, rng);
+    const auto real = [](Index size) { return static_cast<double>(size); };
+    const double width = hidden != 0 ? real(hidden) : real(options.n_embd) * real(hidden_mult);
+    detail::require_memory<B>("MoEFeedForward", (gated ? 3 : 2) * real(options.n_embd) * width *
+                                                    (real(options.num_experts) + real(shared)) *
+                                                    sizeof(T));
+    for (Index e = 0; e < options.num_experts; ++e)
+      experts.emplace_back(MoEExpertOptions{options.n_embd, hidden_mult, gated, hidden}, rng);
+    if (shared == 0) return;
+    const Index together = shared * experts.front().fc1.weight.shape()[0];
+    shared_experts.emplace(
+        MoEExpertOptions{.n_embd = options.n_embd, .gated = gated, .hidden = together}, rng);
   }
 
   Routed<B, T> forward(Recorder<B>& tape, const Value& x) const {

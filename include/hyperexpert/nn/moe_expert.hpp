@@ -12,9 +12,11 @@ struct MoEExpertOptions {
   Index n_embd = 0;
   Index hidden_mult = 4;
   bool gated = false;
+  Index hidden = 0;  // the hidden width; 0 for hidden_mult · n_embd
 };
 
-/// y = fc2(gelu(fc1(x))) with the erf GELU or, gated, y = fc2(silu(fc1(x)) ⊙ fc3(x)).
+/// y = fc2(gelu(fc1(x))) with the erf GELU or, gated, y = fc2(silu(fc1(x)) ⊙ fc3(x))
+/// (Shazeer, "GLU Variants Improve Transformer", 2020).
 template <class B, class T>
 class MoEExpert : public Layer<MoEExpert<B, T>, B, T> {
   static_assert(detail::check_layer_types<B, T>());
@@ -54,6 +56,7 @@ class MoEExpert : public Layer<MoEExpert<B, T>, B, T> {
 
  private:
   static Index hidden(const MoEExpertOptions& options) {
+    if (options.hidden != 0) return detail::require_positive("MoEExpert", "hidden", options.hidden);
     return Shape{detail::require_positive("MoEExpert", "n_embd", options.n_embd),
                  detail::require_positive("MoEExpert", "hidden_mult", options.hidden_mult)}
         .size();

@@ -12,7 +12,9 @@
 namespace hyperexpert {
 
 /// How a router scores and balances. T is the number of tokens, E of experts, nₑ is an expert's
-/// load and Pₑ its mean probability.
+/// load and Pₑ its mean probability. The balance loss is from "Switch Transformers" (Fedus and
+/// others, 2021), the z-loss from "ST-MoE" (Zoph and others, 2022), and the bias from
+/// "Auxiliary-Loss-Free Load Balancing" (Wang and others, 2024).
 struct RoutingOptions {
   double logit_loss = 0.01;     // × mean(logits²), which does not measure load
   double balance_loss = 0;      // × E · Σ nₑ / (T k) · Pₑ
@@ -82,10 +84,7 @@ class TopKRouter : public Layer<TopKRouter<B, T>, B, T> {
 
     const detail::Assignments sorted_rows = detail::assign(tape, sorted, options_.top_k);
     if (assignments != nullptr) *assignments = sorted_rows;
-    std::vector<Index> loads(sorted_rows.starts.size() - 1);
-    for (std::size_t e = 0; e < loads.size(); ++e)
-      loads[e] = sorted_rows.starts[e + 1] - sorted_rows.starts[e];
-    return {choice.weights, choice.indices, loss, std::move(loads)};
+    return {choice.weights, choice.indices, loss, sorted_rows.loads()};
   }
 
   void visit(auto&& member) const {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Elementwise sums and products. One operand's shape may be the end of the other's, such as [d] or
+// Elementwise sums, differences and products. One operand's shape may be the end of the other's,
+// such as [d] or
 // [] beside [tokens, d]: it is then repeated over the leading dimensions.
 
 #include <algorithm>
@@ -44,6 +45,27 @@ struct AddRow {
 };
 
 template <class T>
+struct SubtractRow {
+  T* out;
+  const T* matrix;
+  const T* repeated;
+  Index width;
+  Wide<T> sign;  // −1 where the matrix is the one subtracted
+
+  HX_KERNEL void operator()(Index row, Index i) const {
+    const Index at = row * width + i;
+    out[at] = static_cast<T>(sign * widen(matrix[at]) - sign * widen(repeated[i]));
+  }
+};
+
+template <class T>
+struct ScaledTerm {
+  Read<T> values;
+  Wide<T> factor;
+  HX_KERNEL Wide<T> operator()(Index row, Index i) const { return factor * values(row, i); }
+};
+
+template <class T>
 struct MultiplyRow {
   Sink<T> out;
   const T* matrix;
@@ -80,6 +102,26 @@ auto add(Recorder<B>& tape, const X& a, const Y& b) {
     if (const auto sink = in.repeated.grad_sink()) {
       sum_columns(tape, in.rows, in.width, detail::Read<T>{dy, in.width}, sink);
     }
+  });
+  return y;
+}
+
+/// y = a − b
+template <class B, Operand X, Operand Y>
+auto subtract(Recorder<B>& tape, const X& a, const Y& b) {
+  using T = ScalarOf<X>;
+  static_assert(detail::check_same_scalar<T, ScalarOf<Y>>());
+  const detail::Broadcast<B, T> in("subtract", tape.use(a), tape.use(b));
+  const Wide<T> sign = a.shape() == in.whole.shape() ? 1 : -1;
+  const auto y = output<T>(tape, in.whole.shape(), in.whole, in.repeated);
+  for_each_cell<B>(in.rows, in.width,
+                   detail::SubtractRow<T>{y.mutable_data(), in.whole.data(), in.repeated.data(),
+                                          in.width, sign});
+  tape.record("subtract", y, [=, &tape](const T* dy) {
+    if (const auto sink = in.whole.grad_sink())
+      for_each_element<B>(y.size(), detail::Scale<T>{sink, dy, sign});
+    if (const auto sink = in.repeated.grad_sink())
+      sum_columns(tape, in.rows, in.width, detail::ScaledTerm<T>{{dy, in.width}, -sign}, sink);
   });
   return y;
 }

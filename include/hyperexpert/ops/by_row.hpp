@@ -4,7 +4,8 @@
 
 #include "hyperexpert/autodiff/recorder.hpp"
 
-namespace hyperexpert::detail {
+namespace hyperexpert {
+namespace detail {
 
 template <class T>
 struct CenterRow {
@@ -78,4 +79,61 @@ Variable<B, T> gate_rows(Recorder<B>& tape, const Variable<B, T>& x, const Varia
   return y;
 }
 
-}  // namespace hyperexpert::detail
+template <class T, class S>
+struct ScaleRow {
+  Index width;
+  const S* factors;
+  const T* in;
+  Sink<T> out;
+
+  HX_KERNEL void operator()(Index row, Index i) const {
+    out.put(row * width + i, widen(factors[row]) * widen(in[row * width + i]));
+  }
+};
+
+template <class T, class S>
+struct DotRow {
+  Index width;
+  const T* a;
+  const T* b;
+  Sink<S> out;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index row) const {
+    const Index at = row * width;
+    const auto dot = team.sum(width, [&](Index i) { return widen(a[at + i]) * widen(b[at + i]); });
+    team.once([&] { out.put(row, dot); });
+  }
+};
+
+}  // namespace detail
+
+/// y[..., :] = factors[...] · x[..., :]. The factors' shape is x's without its last dimension, or
+/// with a 1 there. They may be of type Wide<T>, as a router's weights are.
+template <class B, Operand X, Operand F>
+auto scale_rows(Recorder<B>& tape, const X& input, const F& factors) {
+  using T = ScalarOf<X>;
+  using S = ScalarOf<F>;
+  static_assert(detail::check_same_scalar<Wide<T>, Wide<S>>());
+  const auto x = tape.use(input);
+  const auto by = tape.use(factors);
+  const Index rows = x.shape().rows();
+  const Index width = x.shape().width();
+  const Shape column = by.shape().rank() < x.shape().rank() ? by.shape().appended(1) : by.shape();
+  require(x.shape().rank() > 0 && column == x.shape().with(-1, 1),
+          "scale_rows: the input has shape ", x.shape(), " and the factors ", by.shape(),
+          ", but they must be [..., d] and [...] or [..., 1]");
+
+  const auto y = output<T>(tape, x.shape(), x, by);
+  for_each_cell<B>(rows, width,
+                   detail::ScaleRow<T, S>{width, by.data(), x.data(), {y.mutable_data()}});
+  tape.record("scale_rows", y, [=](const T* dy) {
+    if (const auto dx = x.grad_sink())
+      for_each_cell<B>(rows, width, detail::ScaleRow<T, S>{width, by.data(), dy, dx});
+    if (const auto sink = by.grad_sink())
+      for_each_row<B>(rows, width, detail::DotRow<T, S>{width, x.data(), dy, sink});
+  });
+  return y;
+}
+
+}  // namespace hyperexpert

@@ -1,13 +1,18 @@
 #pragma once
 
 // Takes tokens to their experts and back. In between they are tokens × k rows sorted by expert, so
-// no buffer's size depends on the loads, and nothing is dropped.
+// no buffer's size depends on the loads, and nothing is dropped (Gale and others, "MegaBlocks",
+// 2022).
 
+#include <cstdint>
 #include <span>
+#include <vector>
 
+#include "hyperexpert/ops/cast.hpp"
 #include "hyperexpert/ops/ids.hpp"
 
-namespace hyperexpert::detail {
+namespace hyperexpert {
+namespace detail {
 
 /// Assignment token · k + slot is one of a token's choices.
 struct Assignments {
@@ -15,6 +20,12 @@ struct Assignments {
   const Index* order = nullptr;   // [tokens · k]: each sorted row's assignment
   const Index* row_of = nullptr;  // [tokens · k]: each assignment's sorted row
   std::span<const Index> starts;  // [experts + 1], on the host: each expert's first row
+
+  std::vector<Index> loads() const {
+    std::vector<Index> counts(starts.size() - 1);
+    for (std::size_t e = 0; e < counts.size(); ++e) counts[e] = starts[e + 1] - starts[e];
+    return counts;
+  }
 };
 
 struct InvertOrder {
@@ -26,10 +37,11 @@ struct InvertOrder {
 /// The one place where an MoE layer waits for a device: the products' sizes are host values.
 template <class B>
 Assignments assign(Recorder<B>& tape, const SortByKey& sorted, Index k) {
-  auto* row_of = workspace<Index>(tape, sorted.size);
-  for_each_element<B>(sorted.size, InvertOrder{row_of, sorted.order});
   const std::span<Index> starts = host_workspace<Index>(tape, sorted.key_count + 1);
   B::download(starts.data(), sorted.starts, starts.size_bytes());
+  // Only now: a bad index leaves gaps in the order, and a GPU reports it at the download.
+  auto* row_of = workspace<Index>(tape, sorted.size);
+  for_each_element<B>(sorted.size, InvertOrder{row_of, sorted.order});
   return {k, sorted.order, row_of, starts};
 }
 
@@ -138,4 +150,67 @@ Variable<B, T> combine(Recorder<B>& tape, const Variable<B, T>& rows,
   return y;
 }
 
-}  // namespace hyperexpert::detail
+}  // namespace detail
+
+/// The tokens' choices, sorted by expert. Like a variable, it is valid until its tape is cleared.
+template <class B>
+class ExpertOrder {
+ public:
+  /// Each token goes to the experts in its row of indices[..., k].
+  template <Operand I>
+  ExpertOrder(Recorder<B>& tape, const I& indices, Index experts) {
+    static_assert(std::same_as<ScalarOf<I>, std::int32_t>, "the indices must be std::int32_t");
+    indices_ = tape.use(indices);
+    require(shape().rank() > 0 && shape().width() > 0, "ExpertOrder: the indices have shape ",
+            shape(), ", but must be [..., k] with k at least 1");
+    detail::require_positive("ExpertOrder", "experts", experts);
+    detail::check_ids("ExpertOrder: index", indices_, experts, false);
+    sorted_ = detail::assign(tape, detail::sort_ids(tape, indices_, experts), shape().width());
+  }
+
+  /// That of the indices.
+  const Shape& shape() const { return indices_.shape(); }
+  Index experts() const { return std::ssize(sorted_.starts) - 1; }
+
+  /// How many tokens each expert got.
+  std::vector<Index> loads() const {
+    static_cast<void>(indices_.data());  // throws if the tape was cleared
+    return sorted_.loads();
+  }
+
+  /// For ops. It throws unless the order is of this tape's present step.
+  const detail::Assignments& on(Recorder<B>& tape) const {
+    tape.use(indices_);
+    return sorted_;
+  }
+
+ private:
+  Variable<B, std::int32_t> indices_;
+  detail::Assignments sorted_;
+};
+
+/// x[..., width] as rows [tokens · k, width]: a copy of each token for each of its experts, with
+/// the first expert's rows first.
+template <class B, Operand X>
+auto dispatch(Recorder<B>& tape, const X& x, const ExpertOrder<B>& order) {
+  require(x.shape().rank() > 0 && x.shape().rows() == order.shape().rows(),
+          "dispatch: the input has shape ", x.shape(), " and the indices ", order.shape(),
+          ", but they must have as many tokens");
+  return detail::dispatch(tape, tape.use(x), order.on(tape));
+}
+
+/// Takes rows [tokens · k, width] back to their tokens: y[..., :] = Σ weights[..., j] · the row of
+/// the token's j-th expert. The weights have the indices' shape, and the type T or Wide<T>.
+template <class B, Operand X, Operand W>
+auto combine(Recorder<B>& tape, const X& rows, const W& weights, const ExpertOrder<B>& order) {
+  using A = Wide<ScalarOf<X>>;
+  static_assert(detail::check_same_scalar<A, Wide<ScalarOf<W>>>());
+  require(weights.shape() == order.shape(), "combine: the weights have shape ", weights.shape(),
+          ", but the indices ", order.shape());
+  require(rows.shape().rank() == 2 && rows.shape().rows() == order.shape().size(),
+          "combine: the rows have shape ", rows.shape(), ", but must be [", order.shape().size(),
+          ", width]");
+  return detail::combine(tape, tape.use(rows), cast<A>(tape, weights), order.on(tape));
+}
+
+}  // namespace hyperexpert

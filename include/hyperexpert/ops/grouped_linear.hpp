@@ -1,10 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <span>
+#include <vector>
 
+#include "hyperexpert/ops/dispatch.hpp"
 #include "hyperexpert/ops/linear.hpp"
 
-namespace hyperexpert::detail {
+namespace hyperexpert {
+namespace detail {
 
 /// One expert's part of a grouped product.
 template <class B, class T>
@@ -65,4 +69,36 @@ Variable<B, T> grouped_linear(Recorder<B>& tape, const Variable<B, T>& x,
   return y;
 }
 
-}  // namespace hyperexpert::detail
+}  // namespace detail
+
+/// Takes each expert's rows of x[tokens · k, in] through that expert's Linear, in one launch, and
+/// gives [tokens · k, out]. `experts` are the layers, or modules of which `layer` picks one, such
+/// as &Expert::up. An expert that has no rows gets no gradient.
+template <class B, Operand X, class Expert, class Pick = std::identity>
+auto grouped_linear(Recorder<B>& tape, const X& x, const ExpertOrder<B>& order,
+                    const std::vector<Expert>& experts, const Pick& layer = {}) {
+  const auto layer_of = [&](std::size_t e) -> const auto& {
+    return std::invoke(layer, experts[e]);
+  };
+  static_assert(detail::check_same_scalar<ScalarOf<X>, ScalarOf<decltype(layer_of(0).weight)>>());
+  require(std::ssize(experts) == order.experts(), "grouped_linear: there are ", experts.size(),
+          " layers, but the order is for ", order.experts(), " experts");
+  const Shape sizes = layer_of(0).weight.shape();
+  for (std::size_t e = 1; e < experts.size(); ++e) {
+    const auto& weight = layer_of(e).weight;
+    require(weight.shape() == sizes, "grouped_linear: the weight of expert ", e, " has shape ",
+            weight.shape(), ", but the first ", sizes);
+    for (std::size_t other = 0; other < e && !weight.frozen(); ++other) {
+      require(weight.value().data() != layer_of(other).weight.value().data(),
+              "grouped_linear: experts ", other, " and ", e,
+              " share a weight; take the rows through hx::linear for a layer that experts share");
+    }
+  }
+  const Index rows = order.shape().size();
+  require(x.shape() == Shape{rows, sizes[1]}, "grouped_linear: the input has shape ", x.shape(),
+          ", but must be ", Shape{rows, sizes[1]}, ", as dispatch gives it");
+  return detail::grouped_linear(tape, tape.use(x), order.on(tape).starts, layer_of)
+      .reshape({rows, sizes[0]});
+}
+
+}  // namespace hyperexpert
