@@ -21,3 +21,13 @@ foreach(source ${sources})
     endif()
   endif()
 endforeach()
+
+# What the Python tests drive, beside the examples that they also run.
+if(HYPEREXPERT_BUILD_TESTS)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/programs/*.cpp)
+  foreach(source ${sources})
+    cmake_path(GET source STEM name)
+    hyperexpert_program(${name} ${source})
+    target_link_libraries(${name} PRIVATE CLI11::CLI11 Threads::Threads)
+  endforeach()
+endif()

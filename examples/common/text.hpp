@@ -61,6 +61,9 @@ class Text {
     std::ifstream file(path, std::ios::binary);
     hx::require(file.is_open() && !is_directory(path), "cannot read the text file ", path.string());
     bytes_.assign(std::istreambuf_iterator<char>(file), {});
+    const std::size_t nul = bytes_.find('\0');
+    hx::require(nul == std::string::npos, path.string(), " has a NUL byte at offset ", nul,
+                ", so it is UTF-16, UTF-32 or not text. Save it as UTF-8, for example with iconv");
     note_encoding(path);
     const hx::Index least = std::max<hx::Index>(20, (length + 1) * 10 / 9 + 1);
     hx::require(std::ssize(bytes_) >= least, path.string(), " is too short: it has ", bytes_.size(),
@@ -116,15 +119,13 @@ class Text {
   }
 
  private:
-  /// Any bytes can be modelled, but whoever saved a text like this may not know that they count.
+  /// Other bytes can be modelled, but whoever saved a text like this may not know that they count.
   void note_encoding(const std::filesystem::path& path) const {
     const auto note = [&](bool found, const char* what) {
       if (found)
         std::cerr << "note: " + path.string() + " has " + what +
                          "; tokens are bytes, so it is modelled as it is\n";
     };
-    note(bytes_.find('\0') != std::string::npos,
-         "NUL bytes, so it is probably UTF-16 or not text, where UTF-8 is usual");
     note(bytes_.starts_with("\xef\xbb\xbf"), "a byte order mark");
     note(bytes_.find('\r') != std::string::npos, "CR or CRLF line ends");
   }
@@ -138,8 +139,10 @@ class Text {
 template <class B, class T>
 void require_room_for_batch(const hx::MicroDeepSeekOptions& model, hx::Index sequences) {
   const auto real = [](hx::Index size) { return static_cast<double>(size); };
-  const double block =
-      real(model.n_embd) * (8 + 2 * real(model.top_k) * real(model.experts.hidden_mult));
+  const hx::ExpertsOptions& experts = model.experts;
+  const double hidden =
+      experts.hidden > 0 ? real(experts.hidden) : real(model.n_embd) * real(experts.hidden_mult);
+  const double block = 8 * real(model.n_embd) + 2 * real(model.top_k) * hidden;
   const double bytes = 2 * sizeof(T) * real(sequences) * real(model.block_size) *
                        (real(model.vocab_size) + real(model.n_layer) * block);
   hx::require(bytes <= static_cast<double>(B::total_memory()), "a step with this `batch` needs ",

@@ -51,7 +51,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def text(home):
-    words = [b"the ", b"<script> ", b"king\r\n", b"caf\xe9 ", b"speaks ", b"\0\xff ", b"& "]
+    words = [b"the ", b"<script> ", b"king\r\n", b"caf\xe9 ", b"speaks ", b"\x01\xff ", b"& "]
     path = home / "<b> & text.txt"
     path.write_bytes(b"".join(random.Random(0).choices(words, k=5000)))
     return path
@@ -155,19 +155,22 @@ def test_mistakes_are_named(text, teacher, cache, experts, tmp_path):
 def test_routing_flags_reach_the_model_and_one_renormalised_expert_gets_a_note(text, tmp_path):
     flags = f"{SIZES} --steps 1 --top-k 1 --overwrite"
     assert "add --no-renormalize" in run("train_lm", flags, text=text, out=tmp_path)
-    flags += " --no-renormalize --balance-loss 0.5 --sigmoid-scores --gated --shared 1"
+    flags += " --no-renormalize --balance-loss 0.5 --sigmoid-scores --gated --shared 1 --hidden 10"
     assert "note" not in run("train_lm", flags, text=text, out=tmp_path)
     with safe_open(tmp_path / "model.safetensors", "pt") as file:
         names = ["routing.renormalize", "routing.balance_loss", "routing.sigmoid_scores"]
         saved = [file.metadata()[name] for name in [*names, "experts.gated", "experts.shared"]]
     assert saved == ["false", "0.5", "true", "true", "1"]
+    weights = load_file(tmp_path / "model.safetensors")
+    assert weights["blocks.0.moe.experts.0.fc1.weight"].shape == (10, 32)
+    assert weights["blocks.0.moe.shared_experts.fc1.weight"].shape == (10, 32)
+    run("evaluate", model=tmp_path, text=text)
 
 
 @pytest.mark.parametrize(
     ("encoding", "end", "note"),
     [
         ("utf-8", "\n", ""),
-        ("utf-16-le", "\n", "UTF-16"),
         ("utf-8-sig", "\n", "byte order mark"),
         ("utf-8", "\r\n", "CRLF"),
     ],
@@ -178,6 +181,14 @@ def test_bytes_that_an_editor_hides_get_a_note(teacher, tmp_path, encoding, end,
     said = subprocess.run(line, capture_output=True, text=True, check=True).stderr
     assert note in said
     assert bool(said) == bool(note)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
+def test_text_with_nul_bytes_is_refused_before_anything_is_written(tmp_path, encoding):
+    (tmp_path / "text").write_bytes(("the king\n" * 30).encode(encoding))
+    error = "UTF-16, UTF-32 or not text. Save it as UTF-8"
+    run("train_lm", SIZES, error=error, text=tmp_path / "text", out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="threads are counted in /proc")
@@ -221,9 +232,9 @@ def test_three_ranks_end_with_the_weights_of_one(text, tmp_path):
     torch.testing.assert_close(three, one, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("lesson", ["own_loop", "own_layer"])
-def test_a_lesson_learns(lesson):
-    losses = [float(line.split()[-1]) for line in run(lesson).splitlines()]
+@pytest.mark.parametrize("program", ["own_loop", "own_layer"])
+def test_a_short_example_learns(program):
+    losses = [float(line.split()[-1]) for line in run(program).splitlines()]
     assert losses[-1] < losses[0] / 2
 
 
