@@ -128,14 +128,16 @@ BOOST_AUTO_TEST_CASE(the_pruner_agrees_with_least_squares_in_double) {
   const MatrixXd h = wide(hx::randn<B, float>({2 * n, n}, rng)).array() + 0.3;
   const MatrixXd outputs = wide(hx::randn<B, float>({n, d}, rng));
   MatrixXd gram = h.transpose() * h;
-  hx::detail::Pruner pruner(hx::from_eigen(gram.cast<float>()), outputs.cast<float>(),
-                            Eigen::MatrixXf::Identity(d, d).eval(), 0.01, 0);
+  const auto cells = [](const MatrixXd& m) {
+    return hx::detail::FloatMatrix(m.rows(), m.cols(), m);
+  };
+  hx::detail::Pruner pruner(cells(gram), cells(outputs), cells(MatrixXd::Identity(d, d)), 0.01, 0);
   pruner.narrow_to(70);
   const auto [kept, refitted] = pruner.result();
   gram.diagonal() *= 1.01;
   const MatrixXd across = MatrixXd(gram(kept, Eigen::seqN(0, n))) * outputs;
   const MatrixXd best = MatrixXd(gram(kept, kept)).llt().solve(across);
-  BOOST_TEST(refitted.cast<double>().isApprox(best, 1e-3));
+  BOOST_TEST(hx::as_eigen(refitted.tensor()).cast<double>().isApprox(best, 1e-3));
   const double lost = (outputs.transpose() * gram * outputs - across.transpose() * best).trace();
   BOOST_TEST(pruner.costs().back() == lost / 2, boost::test_tools::tolerance(1e-3));
 }

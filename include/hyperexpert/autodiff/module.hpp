@@ -74,7 +74,7 @@ concept HasMembers = requires(M& module) { module.visit(IgnoreMember{}); };
 
 /// leaf(path, member) for every member that is not itself a module or a container, in order.
 template <class M, class Leaf>
-void for_each_leaf(M& member, const Leaf& leaf, const Path& path = {}) {
+HX_OUTLINE void for_each_leaf(M& member, const Leaf& leaf, const Path& path = {}) {
   using Plain = std::remove_const_t<M>;
   if constexpr (is_instance<Plain, std::optional>) {
     if (member) for_each_leaf(*member, leaf, path);

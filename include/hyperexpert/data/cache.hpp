@@ -56,7 +56,7 @@ class Cache {
 
   /// A folder of safetensors shards, whose rows count on in name order, or of x.npy and y.npy.
   /// Other files are ignored. It checks every shard's header, and that none changes afterwards.
-  explicit Cache(std::filesystem::path folder, const NpyOptions& npy = {})
+  HX_COLD explicit Cache(std::filesystem::path folder, const NpyOptions& npy = {})
       : folder_(std::move(folder)) {
     detail::require_whole_cache(folder_);
     std::vector<std::filesystem::path> others;
@@ -108,7 +108,7 @@ class Cache {
   const Metadata& provenance() const { return provenance_; }
 
   /// Row 0 and the other rows where sequences start, from each shard's `offsets`.
-  std::vector<Index> sequence_starts() const {
+  HX_COLD std::vector<Index> sequence_starts() const {
     std::vector<Index> rows{0};
     for (std::size_t i = 0; i < shards_.size(); ++i) {
       for (const Index offset : shards_[i]().offsets()) {
@@ -122,8 +122,8 @@ class Cache {
  private:
   friend class CacheReader;
 
-  void add(const std::function<detail::Shard()>& open,
-           const std::vector<std::filesystem::path>& files = {}) {
+  HX_COLD void add(const std::function<detail::Shard()>& open,
+                   const std::vector<std::filesystem::path>& files = {}) {
     std::map<std::filesystem::path, std::string> stamps;
     for (const std::filesystem::path& path : files) stamps[path] = detail::stamp_of(path);
     const detail::Shard shard = open();
@@ -168,9 +168,27 @@ struct Tokens {
   std::vector<float> x{};
   std::vector<float> y{};
 
+  /// Σ term(at)² in double, over the places of one row in x or y.
+  template <class Term>
+  double energy(Index row, const Term& term) const {
+    double sum = 0;
+    for (Index at = row * width; at < (row + 1) * width; ++at) {
+      const double value = term(static_cast<std::size_t>(at));
+      sum += value * value;
+    }
+    return sum;
+  }
+  double output_energy(Index row) const {
+    return energy(row, [&](std::size_t at) { return y[at]; });
+  }
+  double change_energy(Index row) const {
+    return energy(row, [&](std::size_t at) { return double{y[at]} - x[at]; });
+  }
+
   /// x, y or other values of their shape, as an Eigen array.
-  auto table(const std::vector<float>& values) const {
-    return Eigen::Map<const RowMajorMatrix<float>>(values.data(), rows, width).array();
+  template <class T>
+  auto table(const std::vector<T>& values) const {
+    return Eigen::Map<const RowMajorMatrix<T>>(values.data(), rows, width).array();
   }
 };
 

@@ -54,12 +54,11 @@ inline Errors measure_errors(const Cache& cache, std::span<const Index> rows,
     require(predicted.size() == tokens.x.size(), "measure_errors: the predictor gave ",
             predicted.size(), " values for ", tokens.rows, " rows of width ", tokens.width);
     for (Index row = 0; row < tokens.rows; ++row) {
-      const auto of = [&](const auto& all) {
-        return tokens.table(all).row(row).template cast<double>();
-      };
-      const double error = (of(predicted) - (of(tokens.y) - of(tokens.x))).square().sum();
-      const double output = of(tokens.y).square().sum();
-      const double change = (of(tokens.y) - of(tokens.x)).square().sum();
+      const double error = tokens.energy(row, [&](std::size_t at) {
+        return predicted[at] - (double{tokens.y[at]} - tokens.x[at]);
+      });
+      const double output = tokens.output_energy(row);
+      const double change = tokens.change_energy(row);
       errors += error;
       outputs += output;
       changes += change;

@@ -119,9 +119,8 @@ struct Scaling {
     std::vector<double> outputs;
     std::vector<double> changes;
     for (Index row = 0; row < sample.rows; ++row) {
-      const auto y = sample.table(sample.y).row(row).cast<double>();
-      outputs.push_back(y.square().sum());
-      changes.push_back((y - sample.table(sample.x).row(row).cast<double>()).square().sum());
+      outputs.push_back(sample.output_energy(row));
+      changes.push_back(sample.change_energy(row));
     }
     const double unit =
         rescales ? detail::positive_median(changes) / static_cast<double>(sample.width) : 1;
@@ -140,21 +139,29 @@ struct Scaling {
   }
 
   void measure_outlier_gap(const Tokens& sample) {
-    const Eigen::Map<const Eigen::RowVectorXf> scales(input.data(), sample.width);
-    const RowMajorMatrix<float> u = sample.table(sample.x).rowwise() * scales.array();
+    const Index d = sample.width;
+    std::vector<float> u(input.size());
+    // ‖u − u′‖ between two tokens, or ‖u‖ with no other.
+    const auto distance = [&](Index token, Index other = -1) {
+      for (Index i = 0; i < d; ++i) {
+        u[i] = sample.x[token * d + i] * input[i];
+        if (other >= 0) u[i] -= sample.x[other * d + i] * input[i];
+      }
+      return double{detail::as_vector(u.data(), d).norm()};
+    };
     std::vector<double> sizes(static_cast<std::size_t>(sample.rows));
-    for (Index row = 0; double& size : sizes) size = u.row(row++).norm();
+    for (Index row = 0; double& size : sizes) size = distance(row++);
     const double typical = detail::positive_median(sizes);
     std::vector<Index> huge;
     for (Index row = 0; row < sample.rows && huge.size() < 64; ++row) {
-      if (u.row(row).norm() > far * typical) huge.push_back(row);
+      if (sizes[row] > far * typical) huge.push_back(row);
     }
     if (std::ssize(huge) < enough_to_learn) return;
     std::vector<double> gaps;
     for (const Index token : huge) {
       double& gap = gaps.emplace_back(HUGE_VAL);
       for (const Index other : huge) {
-        if (other != token) gap = std::min(gap, (u.row(token) - u.row(other)).norm() / typical);
+        if (other != token) gap = std::min(gap, distance(token, other) / typical);
       }
     }
     if (const double gap = detail::quantile(gaps, 0.5); gap > far) outlier_gap = gap;

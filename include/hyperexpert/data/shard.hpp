@@ -31,7 +31,7 @@ struct Shard {
   std::optional<Safetensors> file{};
 
   /// The shard's rows where sequences start.
-  std::vector<Index> offsets() const {
+  HX_COLD std::vector<Index> offsets() const {
     require(file && file->contains("offsets"), x.source,
             " has no tensor offsets, the rows where its sequences start, which `chunk` needs; "
             "capture writes safetensors shards that have it");

@@ -100,8 +100,8 @@ template <class B, class T>
 class BatchStream {
  public:
   /// The cache must outlive it. Each of `ranks` gets its share of every batch.
-  explicit BatchStream(const Cache& cache, const StreamOptions& options = {},
-                       const Communicator& ranks = {})
+  HX_COLD explicit BatchStream(const Cache& cache, const StreamOptions& options = {},
+                               const Communicator& ranks = {})
       : cache_(cache),
         options_(detail::checked("BatchStream", options)),
         scaling_(options.scaling ? *options.scaling : Scaling(cache, false)),

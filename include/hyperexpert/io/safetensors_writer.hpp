@@ -27,7 +27,7 @@ class SafetensorsWriter {
   }
 
   /// Replaces any file of this name only once the new one is complete and on disk.
-  void write(const std::filesystem::path& path) const {
+  HX_COLD void write(const std::filesystem::path& path) const {
     detail::Json header{{"__metadata__", metadata}};
     std::vector<const detail::AnyTensor*> order;
     Index end = 0;
@@ -55,7 +55,8 @@ class SafetensorsWriter {
 
  private:
   /// Refuses what could not be read back.
-  static std::string padded_text(const std::filesystem::path& path, const detail::Json& header) {
+  HX_COLD static std::string padded_text(const std::filesystem::path& path,
+                                         const detail::Json& header) {
     std::string text;
     try {
       text = header.dump();

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "hyperexpert/backend/cpu.hpp"
-#include "hyperexpert/core/factories.hpp"
+#include "hyperexpert/shrink/host_matrix.hpp"
 
 namespace hyperexpert {
 
@@ -46,9 +45,10 @@ class Gram {
     } else {
       result = copy_to<EigenCpu>(cast<float>(sums_));
     }
-    auto whole = as_mutable_eigen(result);
-    whole.template triangularView<Eigen::StrictlyUpper>() = whole.transpose();
-    whole /= static_cast<float>(count);
+    const detail::FloatMatrix whole(result);
+    for (Index i = 0; i < width(); ++i) {
+      for (Index j = 0; j <= i; ++j) whole(j, i) = whole(i, j) /= static_cast<float>(count);
+    }
     return result;
   }
 

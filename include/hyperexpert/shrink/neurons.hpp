@@ -25,12 +25,12 @@ class Neurons {
  public:
   Neurons(const HyperBlock<B, T>& teacher, const Cache& cache, const PredictedKl<B, T>& loss,
           const NeuronOptions& options = {})
-      : teacher_(teacher), sensitivity_(loss.sensitivity()) {
+      : teacher_(teacher), sensitivity_(loss.sensitivity().clone()) {
     detail::require_rate("Neurons", "ridge", options.ridge);
     detail::require_positive("Neurons", "most_rows", options.most_rows);
     const std::vector<Index> rows = Split(cache.rows()).training_rows(options.most_rows);
     for (const auto& gram : detail::neuron_grams(teacher, cache, rows, loss.weight())) {
-      grams_.push_back(gram.divided_by(std::ssize(rows)));
+      grams_.emplace_back(gram.divided_by(std::ssize(rows)));
       const double scarcity =
           static_cast<double>(gram.width()) / static_cast<double>(gram.rows() + 1);
       ridges_.push_back(std::max(options.ridge, scarcity / 10));
@@ -74,14 +74,14 @@ class Neurons {
   }
 
  private:
-  using Matrix = RowMajorMatrix<float>;
+  using Matrix = detail::FloatMatrix;
 
-  static Matrix on_host(const Tensor<B, T>& tensor) {
-    return as_eigen(copy_to<EigenCpu>(cast<float>(tensor)));
+  HX_OUTLINE static Matrix on_host(const Tensor<B, T>& tensor) {
+    return Matrix(copy_to<EigenCpu>(cast<float>(tensor)));
   }
 
-  static Tensor<B, T> on_device(const Matrix& values) {
-    return cast<T>(copy_to<B>(from_eigen(values)));
+  HX_OUTLINE static Tensor<B, T> on_device(const Matrix& values) {
+    return cast<T>(copy_to<B>(values.tensor()));
   }
 
   /// M as the MLP's own output meets it: behind the multiplier and the later norms' weights.
@@ -90,18 +90,24 @@ class Neurons {
     const detail::Scope<B> scratch(tape);
     const auto& own = i == 0 ? teacher_.base_post_norm : teacher_.routed_post_norm;
     const auto both = multiply(tape, own.gains(tape), teacher_.post_norm.gains(tape));
-    const Eigen::VectorXf gains =
-        on_host(scale(tape, both, teacher_.form.multiplier).to_tensor()).transpose();
-    return gains.asDiagonal() * as_eigen(sensitivity_) * gains.asDiagonal();
+    const Matrix gains = on_host(scale(tape, both, teacher_.form.multiplier).to_tensor());
+    const auto cell = [&](Index row, Index j) {
+      return gains(0, row) * sensitivity_(row, j) * gains(0, j);
+    };
+    return {teacher_.form.d, teacher_.form.d, cell};
   }
 
   /// An output bias is a first neuron that is always 1.
   detail::Pruner narrowed_pruner(std::size_t i, Index width) const {
     const auto& mlp = teacher_.mlps[i];
     const Index constant = detail::constant_neurons(mlp);
-    Matrix outputs(constant + mlp.width(), teacher_.form.d);
-    if (mlp.down.bias) outputs.row(0) = on_host(mlp.down.bias->value());
-    outputs.bottomRows(mlp.width()) = on_host(mlp.down.weight.value()).transpose();
+    const Index d = teacher_.form.d;
+    const Matrix outputs(constant + mlp.width(), d);
+    if (mlp.down.bias) outputs.block(0, 0, 1, d).fill(on_host(mlp.down.bias->value()));
+    const Matrix down = on_host(mlp.down.weight.value());
+    outputs.block(constant, 0, mlp.width(), d).fill([&](Index row, Index j) {
+      return down(j, row);
+    });
     detail::Pruner pruner(grams_[i], outputs, sensitivity_at(i), ridges_[i], constant);
     pruner.narrow_to(constant + width);
     return pruner;
@@ -109,26 +115,27 @@ class Neurons {
 
   void narrow(std::size_t i, Index width, NamedTensors<B, T>& tensors) const {
     const auto& mlp = teacher_.mlps[i];
-    auto [kept, outputs] = narrowed_pruner(i, width).result();
-    tensors[mlp.name + ".down.weight"] = on_device(outputs.bottomRows(width).transpose());
-    if (mlp.down.bias) {
-      tensors[mlp.name + ".down.bias"] = on_device(outputs.row(0)).reshape({teacher_.form.d});
-      kept.erase(kept.begin());
-      for (Index& neuron : kept) --neuron;
-    }
+    const Index constant = detail::constant_neurons(mlp);
+    const Index d = teacher_.form.d;
+    const auto result = narrowed_pruner(i, width).result();
+    const Index* kept = result.first.data() + constant;
+    const Matrix& outputs = result.second;
+    tensors[mlp.name + ".down.weight"] =
+        on_device({d, width, [&](Index row, Index j) { return outputs(constant + j, row); }});
+    if (mlp.down.bias) tensors[mlp.name + ".down.bias"] = on_device({1, d, outputs}).reshape({d});
     for (const char* part : {".up.weight", ".up.bias", ".gate.weight", ".gate.bias"}) {
       const auto found = tensors.find(mlp.name + part);
       if (found == tensors.end()) continue;
       const Tensor<B, T> all = found->second;
       const Matrix rows = on_host(all.reshape({mlp.width(), all.size() / mlp.width()}));
-      found->second =
-          on_device(rows(kept, Eigen::seqN(0, rows.cols()))).reshape(all.shape().with(0, width));
+      const auto cell = [&](Index row, Index j) { return rows(kept[row] - constant, j); };
+      found->second = on_device({width, rows.columns(), cell}).reshape(all.shape().with(0, width));
     }
   }
 
   const HyperBlock<B, T>& teacher_;
-  Tensor<EigenCpu, float> sensitivity_;
-  std::vector<Tensor<EigenCpu, float>> grams_;
+  Matrix sensitivity_;
+  std::vector<Matrix> grams_;
   std::vector<double> ridges_;
 };
 

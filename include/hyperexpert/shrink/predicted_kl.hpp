@@ -7,6 +7,7 @@
 #include "hyperexpert/data/stream.hpp"
 #include "hyperexpert/ops/linear.hpp"
 #include "hyperexpert/ops/row_loss.hpp"
+#include "hyperexpert/train/finite.hpp"
 
 namespace hyperexpert {
 namespace detail {
@@ -91,7 +92,7 @@ class PredictedKl {
     require(sensitivity.shape() == Shape{cache.width(), cache.width()},
             "PredictedKl: the sensitivity has shape ", sensitivity.shape(),
             ", but the cache has width ", cache.width());
-    require(as_eigen(sensitivity).allFinite(), "PredictedKl: the sensitivity is not finite");
+    require(all_finite(sensitivity), "PredictedKl: the sensitivity is not finite");
   }
 
   const Tensor<EigenCpu, float>& sensitivity() const { return sensitivity_; }

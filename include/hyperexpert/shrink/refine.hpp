@@ -36,7 +36,9 @@ namespace detail {
 
 template <class B, class T>
 double root_mean_square(const Tensor<B, T>& tensor) {
-  return std::sqrt(as_eigen(copy_to<EigenCpu>(cast<float>(tensor))).array().square().mean());
+  const auto values = copy_to<EigenCpu>(cast<float>(tensor));
+  return std::sqrt(as_vector(values.data(), values.size()).squaredNorm() /
+                   static_cast<float>(values.size()));
 }
 
 /// A teacher's tensors differ in size by orders of magnitude, so each gets a rate in its own units.

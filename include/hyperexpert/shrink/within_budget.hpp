@@ -45,7 +45,7 @@ NamedTensors<B, T> fresh_parts(const HyperBlock<B, T>& teacher, const StudentSiz
     const Scope<B> scratch(tape);
     const auto gains = copy_to<EigenCpu>(cast<float>(teacher.norm.gains(tape).to_tensor()));
     for (const char* name : {"base.up.weight", "base.gate.weight"})
-      parts[name] = randn<B, T>({width, d}, rng, 1 / double{as_eigen(gains).norm()});
+      parts[name] = randn<B, T>({width, d}, rng, 1 / double{as_vector(gains.data(), d).norm()});
     parts["base.down.weight"] = zeros<B, T>({d, width});
   }
   return parts;

@@ -17,6 +17,11 @@ using ToEigen = std::conditional_t<std::same_as<T, bfloat16>, Eigen::bfloat16, T
 template <class T>
 using FromEigen = std::conditional_t<std::same_as<T, Eigen::bfloat16>, bfloat16, T>;
 
+/// Floats in a row, for Eigen's vectorised sums.
+inline Eigen::Map<const Eigen::VectorXf> as_vector(const float* values, Index size) {
+  return {values, size};
+}
+
 }  // namespace detail
 
 /// The Eigen matrix with a tensor's layout.
