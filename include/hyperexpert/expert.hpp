@@ -11,6 +11,7 @@
 #include "hyperexpert/nn/gemma_hyper_expert.hpp"
 #include "hyperexpert/nn/linear.hpp"
 #include "hyperexpert/nn/moe_block.hpp"
+#include "hyperexpert/nn/rotary_attention.hpp"
 #include "hyperexpert/ops/activation.hpp"
 #include "hyperexpert/ops/arithmetic.hpp"
 #include "hyperexpert/ops/by_row.hpp"

@@ -9,38 +9,46 @@ using support::relative_error;
 using support::values;
 using List = std::vector<double>;
 
-/// Attention by its definition, on q, k and v [time, heads · dim].
+/// Attention by its definition, on q [time, heads · dim], and k and v with a head for each group.
 struct Plain {
   List out, dq, dk, dv;
 
-  Plain(const List& q, const List& k, const List& v, const List& dy, Index time, Index heads,
-        Index dim, const hx::detail::DropoutMask& mask)
-      : out(q.size()), dq(q.size()), dk(q.size()), dv(q.size()) {
-    const double scale = 1 / std::sqrt(static_cast<double>(dim));
+  Plain(const List& q, const List& k, const List& v, const List& dy, Index time, Index dim,
+        const hx::AttentionOptions& options, const hx::detail::DropoutMask& mask)
+      : out(q.size()), dq(q.size()), dk(k.size()), dv(k.size()) {
+    const double scale =
+        options.scale > 0 ? options.scale : 1 / std::sqrt(static_cast<double>(dim));
+    const Index heads = options.heads;
+    const Index group = std::ssize(q) / std::ssize(k);
     for (Index row = 0; row < heads * time; ++row) {
       const Index query = row % time;
       const auto at = [&](Index position, Index i) {
         return (position * heads + row / time) * dim + i;
       };
+      const auto at_key = [&](Index position, Index i) {
+        return (position * heads + row / time) / group * dim + i;
+      };
+      const Index first = options.window > 0 ? std::max<Index>(query + 1 - options.window, 0) : 0;
       const auto dot = [&](const List& a, const List& b, Index key) {
         double sum = 0;
-        for (Index i = 0; i < dim; ++i) sum += a[at(query, i)] * b[at(key, i)];
+        for (Index i = 0; i < dim; ++i) sum += a[at(query, i)] * b[at_key(key, i)];
         return sum;
       };
       List p(query + 1);
       double total = 0;
-      for (Index key = 0; key <= query; ++key) total += p[key] = std::exp(scale * dot(q, k, key));
+      for (Index key = first; key <= query; ++key)
+        total += p[key] = std::exp(scale * dot(q, k, key));
       double mean = 0;
-      for (Index key = 0; key <= query; ++key)
+      for (Index key = first; key <= query; ++key)
         mean += p[key] / total * mask.factor<double>(row, key) * dot(dy, v, key);
-      for (Index key = 0; key <= query; ++key) {
+      for (Index key = first; key <= query; ++key) {
         const auto kept = mask.factor<double>(row, key);
         const double d_score = scale * p[key] / total * (kept * dot(dy, v, key) - mean);
         for (Index i = 0; i < dim; ++i) {
-          out[at(query, i)] += p[key] / total * kept * v[at(key, i)];
-          dv[at(key, i)] += p[key] / total * kept * dy[at(query, i)];
-          dq[at(query, i)] += d_score * k[at(key, i)];
-          dk[at(key, i)] += d_score * q[at(query, i)];
+          out[at(query, i)] += p[key] / total * kept * v[at_key(key, i)];
+          dv[at_key(key, i)] += p[key] / total * kept * dy[at(query, i)];
+          dq[at(query, i)] += d_score * k[at_key(key, i)];
+          dk[at_key(key, i)] += d_score * q[at(query, i)];
         }
       }
     }
@@ -49,18 +57,22 @@ struct Plain {
 
 BOOST_AUTO_TEST_CASE_TEMPLATE(tiles_give_the_plain_result, T, support::Scalars) {
   hx::Rng rng(1);
-  for (const auto [time, heads, dim] : {std::array<Index, 3>{3, 3, 2}, {70, 2, 33}, {300, 1, 5}}) {
+  const Index cases[][5] = {
+      {3, 3, 3, 2, 0}, {70, 2, 2, 33, 0}, {300, 1, 1, 5, 0}, {70, 4, 2, 3, 9}, {330, 2, 1, 2, 260}};
+  for (const auto& [time, heads, key_heads, dim, window] : cases) {
+    const hx::AttentionOptions options{heads, window > 0 ? 0.9 : 0, window};
     for (const auto mask : {hx::detail::DropoutMask{}, {7, 1 << 28, 4.0 / 3}}) {
       hx::Tape<B, 3> tape;
-      const hx::Shape shape{time, heads * dim};
-      const auto draw = [&] { return tape.watch(hx::randn<B, T>(shape, rng)); };
-      const auto q = draw();
-      const auto k = draw();
-      const auto v = draw();
-      const auto dy = draw().detach();
-      const auto y = hx::attention(tape, q, k, v, heads, mask);
+      const auto draw = [&](const hx::Shape& shape) {
+        return tape.watch(hx::randn<B, T>(shape, rng));
+      };
+      const auto q = draw({time, heads * dim});
+      const auto k = draw({time, key_heads * dim});
+      const auto v = draw(k.shape());
+      const auto dy = draw(q.shape()).detach();
+      const auto y = hx::attention(tape, q, k, v, options, mask);
       tape.backward(hx::sum(tape, hx::multiply(tape, y, dy)));
-      const Plain plain(values(q), values(k), values(v), values(dy), time, heads, dim, mask);
+      const Plain plain(values(q), values(k), values(v), values(dy), time, dim, options, mask);
       BOOST_TEST(relative_error(y, plain.out) < support::tolerance<T>(2.5e-2));
       const double limit = support::tolerance<T>(6e-2);
       BOOST_TEST(relative_error(q.grad(), plain.dq) < limit);

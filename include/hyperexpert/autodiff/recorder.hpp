@@ -49,6 +49,10 @@ class Recorder {
   bool training() const { return training_; }
   void set_training(bool training) { training_ = training; }
 
+  /// With this off, every parameter counts as frozen here, and only watched inputs get gradients.
+  bool trains_parameters() const { return recording_ && trains_parameters_; }
+  void set_trains_parameters(bool trains) { trains_parameters_ = trains; }
+
   /// The nodes in use.
   std::size_t size() const { return size_; }
 
@@ -213,7 +217,7 @@ class Recorder {
   template <class T>
   HX_OUTLINE Variable<B, T> adopt(const Parameter<B, T>& parameter) {
     Variable<B, T> variable = pinned(parameter.state_->value, parameter.state_);
-    if (recording_ && !parameter.frozen()) variable.slot_ = parameter.slot();
+    if (trains_parameters() && !parameter.frozen()) variable.slot_ = parameter.slot();
     return variable;
   }
 
@@ -243,6 +247,7 @@ class Recorder {
   bool grows_ = false;
   bool recording_ = false;
   bool training_ = false;
+  bool trains_parameters_ = true;
   const char* obstacle_ = nullptr;
   Values values_;
   Records records_;

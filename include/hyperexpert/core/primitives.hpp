@@ -77,8 +77,8 @@ struct SortByKey {
   Index* starts;             // [key_count + 1]
 };
 
-/// out = dropout(softmax(q kᵀ / √head_dim)) v for every sequence and head. The queries are the last
-/// of the key positions: query i sees the keys 0 … i + keys − queries. The mask's row is the index
+/// out = dropout(softmax(scale · q kᵀ)) v for every sequence and head. The queries are the last of
+/// the key positions: query i sees the keys up to i + keys − queries. The mask's row is the index
 /// into `log_sum`, and its column the key.
 template <class T>
 struct Attention {
@@ -88,11 +88,31 @@ struct Attention {
   Index queries;
   Index keys;
   const T* q;        // [batch, queries, heads, head_dim]
-  const T* k;        // [batch, keys, heads, head_dim]
+  const T* k;        // [batch, keys + spare_keys, heads / group, head_dim]
   const T* v;        // like k
   T* out;            // like q
   Wide<T>* log_sum;  // [batch, heads, queries]: log Σ exp(score), which recovers the softmax
   DropoutMask mask;
+  Index group = 1;   // the heads, in a row, that share a head of k and v
+  Index window = 0;  // the most keys that a query sees; 0 is no limit
+  double scale = 1 / ::sqrt(static_cast<double>(head_dim));
+  Index spare_keys = 0;  // a cache's unused rows, after each sequence's keys
+
+  HX_KERNEL Index key_heads() const { return heads / group; }
+
+  /// A query sees the keys first_key … end_key − 1.
+  HX_KERNEL Index end_key(Index query) const { return query + 1 + keys - queries; }
+  HX_KERNEL Index first_key(Index query) const {
+    return window > 0 && end_key(query) > window ? end_key(query) - window : 0;
+  }
+
+  /// Where a head's first query and first key lie, for head = sequence · heads + the head in it.
+  HX_KERNEL Index query_offset(Index head) const {
+    return (head / heads * queries * heads + head % heads) * head_dim;
+  }
+  HX_KERNEL Index key_offset(Index head) const {
+    return (head / heads * (keys + spare_keys) * key_heads() + head % heads / group) * head_dim;
+  }
 };
 
 /// The gradients of an Attention that has run.

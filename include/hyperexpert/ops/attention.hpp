@@ -6,12 +6,57 @@
 
 namespace hyperexpert {
 
-/// softmax(q kᵀ / √head_dim) v in each head, for q[..., queries, width], and k and v [..., keys,
-/// width]. It is causal: the queries are the last of the key positions, and each sees the keys up
-/// to its own. To drop from the softmax, pass a Dropout's next_mask(tape).
+struct AttentionOptions {
+  Index heads = 0;   // of q. k and v may have fewer, each shared by a run of q's
+  double scale = 0;  // of the scores; 0 is 1 / √head_dim
+  Index window = 0;  // the most keys that a query sees, its own included; 0 is no limit
+};
+
+namespace detail {
+
+/// The kernel's arguments, all but `out`, with `log_sum` from the tape.
+template <class B, class T>
+Attention<T> plan_attention(Recorder<B>& tape, const Variable<B, T>& q, const Shape& key_shape,
+                            const T* k, const T* v, const AttentionOptions& options) {
+  const Index heads = options.heads;
+  const Index width = q.shape().width();
+  require(heads > 0 && width > 0 && width % heads == 0, "attention: the width, ", width,
+          ", cannot be split into ", heads, " heads");
+  const Index head_dim = width / heads;
+  const Index key_width = key_shape.width();
+  require(key_width > 0 && key_width % head_dim == 0 && width % key_width == 0,
+          "attention: the keys have shape ", key_shape, ", but need heads of width ", head_dim,
+          ", in a number that divides the queries' ", heads);
+  require_rate("attention", "scale", options.scale);
+  require(options.window >= 0, "attention: window must not be negative, but is ", options.window);
+
+  const Index queries = q.shape()[-2];
+  Attention<T> op{.batch = queries > 0 ? q.shape().rows() / queries : 0,
+                  .heads = heads,
+                  .head_dim = head_dim,
+                  .queries = queries,
+                  .keys = key_shape[-2],
+                  .q = q.data(),
+                  .k = k,
+                  .v = v,
+                  .out = nullptr,
+                  .log_sum = workspace<Wide<T>>(tape, q.shape().rows() * heads),
+                  .mask = {},
+                  .group = width / key_width,
+                  .window = smaller(options.window, key_shape[-2])};
+  if (options.scale > 0) op.scale = options.scale;
+  return op;
+}
+
+}  // namespace detail
+
+/// softmax(scale · q kᵀ) v in each head, for q[..., queries, heads · head_dim], and k and v
+/// [..., keys, key heads · head_dim]. It is causal: the queries are the last of the key positions,
+/// and each sees the keys up to its own. To drop from the softmax, pass a Dropout's
+/// next_mask(tape).
 template <class B, Operand Q, Operand K, Operand V>
-auto attention(Recorder<B>& tape, const Q& query, const K& key, const V& value, Index heads,
-               const detail::DropoutMask& mask = {}) {
+auto attention(Recorder<B>& tape, const Q& query, const K& key, const V& value,
+               const AttentionOptions& options, const detail::DropoutMask& mask = {}) {
   using T = ScalarOf<Q>;
   using A = Wide<T>;
   static_assert(detail::check_same_scalar<T, ScalarOf<K>, ScalarOf<V>>());
@@ -19,29 +64,18 @@ auto attention(Recorder<B>& tape, const Q& query, const K& key, const V& value, 
   const auto k = tape.use(key);
   const auto v = tape.use(value);
   require(k.shape().rank() >= 2 && v.shape() == k.shape() && q.shape().rank() >= 2 &&
-              q.shape().with(-2, k.shape()[-2]) == k.shape() && q.shape()[-2] <= k.shape()[-2],
+              q.shape().with(-2, k.shape()[-2]).with(-1, k.shape()[-1]) == k.shape() &&
+              q.shape()[-2] <= k.shape()[-2],
           "attention: q, k and v have shapes ", q.shape(), ", ", k.shape(), " and ", v.shape(),
-          ", but must be [..., queries, width] and twice [..., keys, width], with queries <= keys");
-  require(heads > 0 && q.shape().width() > 0 && q.shape().width() % heads == 0,
-          "attention: the width, ", q.shape().width(), ", cannot be split into ", heads, " heads");
-  const Index queries = q.shape()[-2];
-  const Index batch = queries > 0 ? q.shape().rows() / queries : 0;
-  const Index rows = batch * heads * queries;
-
+          ", but must be [..., queries, width] and twice [..., keys, key width], with queries <= "
+          "keys");
+  auto forward = detail::plan_attention(tape, q, k.shape(), k.data(), v.data(), options);
   const auto y = output<T>(tape, q.shape(), q, k, v);
-  const detail::Attention<T> forward{batch,
-                                     heads,
-                                     q.shape().width() / heads,
-                                     queries,
-                                     k.shape()[-2],
-                                     q.data(),
-                                     k.data(),
-                                     v.data(),
-                                     y.mutable_data(),
-                                     workspace<A>(tape, rows),
-                                     mask};
+  forward.out = y.mutable_data();
+  forward.mask = mask;
   run<B>(forward);
 
+  const Index rows = q.shape().rows() * options.heads;
   tape.record("attention", y, [=, &tape](const T* dy) {
     if (rows == 0) return;
     // The kernel wants three separate sinks, so a repeated input's gradient is added after it.
@@ -57,6 +91,13 @@ auto attention(Recorder<B>& tape, const Q& query, const K& key, const V& value, 
     if (!own_v) detail::pass_gradient(v, backward.dv.data);
   });
   return y;
+}
+
+/// The same with the usual scale and no window.
+template <class B, Operand Q, Operand K, Operand V>
+auto attention(Recorder<B>& tape, const Q& query, const K& key, const V& value, Index heads,
+               const detail::DropoutMask& mask = {}) {
+  return attention(tape, query, key, value, AttentionOptions{.heads = heads}, mask);
 }
 
 }  // namespace hyperexpert

@@ -27,12 +27,13 @@ struct LookUpBackward {
   const T* dy;
   SortByKey tokens;
   Index width;
+  Index padding_id;
 
   template <class Team>
   HX_KERNEL void operator()(Team team, Index entry) const {
     const Index* rows = tokens.order + tokens.starts[entry];
     team.column_sums(
-        tokens.starts[entry + 1] - tokens.starts[entry], width,
+        entry == padding_id ? 0 : tokens.starts[entry + 1] - tokens.starts[entry], width,
         [&](Index j, Index i) { return widen(dy[rows[j] * width + i]); },
         [&](Index i, Wide<T> sum) { d_table.put(entry * width + i, sum); });
   }
@@ -40,9 +41,9 @@ struct LookUpBackward {
 
 }  // namespace detail
 
-/// y[..., :] = table[ids[...], :]
+/// y[..., :] = table[ids[...], :]. A padding id's entry gets no gradient from it, as in PyTorch.
 template <class B, Operand Ids, Operand W>
-auto embedding(Recorder<B>& tape, const Ids& token_ids, const W& weight) {
+auto embedding(Recorder<B>& tape, const Ids& token_ids, const W& weight, Index padding_id = -1) {
   using T = ScalarOf<W>;
   static_assert(std::same_as<ScalarOf<Ids>, std::int32_t>, "ids must be a tensor of std::int32_t");
   const auto ids = tape.use(token_ids);
@@ -58,7 +59,8 @@ auto embedding(Recorder<B>& tape, const Ids& token_ids, const W& weight) {
                   detail::LookUp<T>{y.mutable_data(), table.data(), ids.data(), count, width});
   tape.record("embedding", y, [=, &tape](const T* dy) {
     const detail::SortByKey tokens = detail::sort_ids(tape, ids, count);
-    for_each_row<B>(count, width, detail::LookUpBackward<T>{table.grad_sink(), dy, tokens, width});
+    for_each_row<B>(count, width,
+                    detail::LookUpBackward<T>{table.grad_sink(), dy, tokens, width, padding_id});
   });
   return y;
 }

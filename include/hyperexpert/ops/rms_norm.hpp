@@ -15,11 +15,11 @@ struct RmsRows {
   Index width;
   const T* x;
   const T* weight;
+  A offset;
   A* inverse_rms;  // [rows]
 
-  HX_KERNEL A weighted(Index row, Index i) const {
-    return widen(x[row * width + i]) * widen(weight[i]);
-  }
+  HX_KERNEL A gain(Index i) const { return offset + widen(weight[i]); }
+  HX_KERNEL A weighted(Index row, Index i) const { return widen(x[row * width + i]) * gain(i); }
 
   /// What the RMS is taken of.
   HX_KERNEL A measured(Index row, Index i) const {
@@ -62,7 +62,7 @@ struct RmsBackward {
         team.sum(in.width, [&](Index i) { return widen(gradient[i]) * in.weighted(row, i); });
     const A through_rms = s * s * dot / static_cast<A>(in.width);
     team.for_each(in.width, [&](Index i) {
-      const A w = widen(in.weight[i]);
+      const A w = in.gain(i);
       const A along = in.measured(row, i) * (Place == NormWeight::before ? w : A{1});
       dx.put(row * in.width + i, s * (w * widen(gradient[i]) - through_rms * along));
     });
@@ -82,14 +82,15 @@ struct RmsWeightTerm {
 /// A weight that applies before is fixed: it gets no gradient.
 template <NormWeight Place, class B, class T>
 Variable<B, T> normalize_rows(Recorder<B>& tape, const Variable<B, T>& x,
-                              const Variable<B, T>& weight, double eps) {
+                              const Variable<B, T>& weight, double eps, double offset = 0) {
   const Index rows = x.shape().rows();
   const Index width = x.shape().width();
   require(x.shape().rank() > 0 && weight.shape() == Shape{width}, "rms_norm: the input has shape ",
           x.shape(), " and the weight ", weight.shape(), ", but they must be [..., d] and [d]");
 
   const auto y = output<T>(tape, x.shape(), x, weight);
-  const RmsRows<T, Place> in{width, x.data(), weight.data(), workspace<Wide<T>>(tape, rows)};
+  const RmsRows<T, Place> in{width, x.data(), weight.data(), static_cast<Wide<T>>(offset),
+                             workspace<Wide<T>>(tape, rows)};
   for_each_row<B>(rows, width,
                   RmsForward<T, Place>{in, static_cast<Wide<T>>(eps), y.mutable_data()});
   [[maybe_unused]] Recorder<B>* recorder = &tape;
@@ -107,12 +108,13 @@ Variable<B, T> normalize_rows(Recorder<B>& tape, const Variable<B, T>& x,
 
 }  // namespace detail
 
-/// y = x / √(mean(x²) + eps) ⊙ weight, over the last dimension
+/// y = x / √(mean(x²) + eps) ⊙ (offset + weight), over the last dimension
 template <class B, Operand X, Operand W>
-auto rms_norm(Recorder<B>& tape, const X& x, const W& weight, double eps = 1e-5) {
+auto rms_norm(Recorder<B>& tape, const X& x, const W& weight, double eps = 1e-5,
+              double offset = 0) {
   static_assert(detail::check_same_scalar<ScalarOf<X>, ScalarOf<W>>());
-  return detail::normalize_rows<detail::NormWeight::after>(tape, tape.use(x), tape.use(weight),
-                                                           eps);
+  return detail::normalize_rows<detail::NormWeight::after>(tape, tape.use(x), tape.use(weight), eps,
+                                                           offset);
 }
 
 }  // namespace hyperexpert

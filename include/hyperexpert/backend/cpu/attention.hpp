@@ -22,10 +22,12 @@ class AttentionHead {
       : op_(op),
         dim_(op.head_dim),
         stride_(op.heads * dim_),
+        key_stride_(op.key_heads() * dim_),
+        place_in_group_(head % op.group),
         first_row_(head * op.queries),
-        query_base_(head / op.heads * op.queries * stride_ + head % op.heads * dim_),
-        key_base_(head / op.heads * op.keys * stride_ + head % op.heads * dim_),
-        scale_(static_cast<A>(1 / std::sqrt(static_cast<double>(dim_)))),
+        query_base_(op.query_offset(head)),
+        key_base_(op.key_offset(head)),
+        scale_(static_cast<A>(op.scale)),
         scores_(thread_scratch<AttentionHead, A>(2 * tile_size +
                                                  (query_tile + 2 * summed_keys) * dim_)),
         weights_(thread_scratch<Attention<T>, T>(2 * tile_size)) {}
@@ -46,7 +48,7 @@ class AttentionHead {
           for (Index row = 0; row < rows; ++row) {
             const A rescale = softmax_row(tile, row, highest[row], total[row]);
             A* sum = out + row * dim_;
-            if (tile.left > 0) Team::for_each(dim_, [=](Index i) { sum[i] *= rescale; });
+            if (follows_another(tile)) Team::for_each(dim_, [=](Index i) { sum[i] *= rescale; });
           }
         });
         add_to_queries(tile, weights_, op_.v, out);
@@ -56,15 +58,16 @@ class AttentionHead {
         op_.log_sum[first_row_ + top + row] = scale_ * highest[row] + std::log(total[row]);
         total[row] = 1 / total[row];
       }
-      write({op_.out}, query_base_ + top * stride_, out, rows, total);
+      write({op_.out}, query_base_ + top * stride_, stride_, out, rows, total);
     }
   }
 
+  /// A group's heads must run in order on one thread: they sum into the same dk and dv.
   void backward(const AttentionGradient<T>& gradient) const {
     A* dq = scores_ + 2 * tile_size;  // [query_tile, dim]
     A* dk = dq + query_tile * dim_;   // [keys, dim]
     A* dv = dk + op_.keys * dim_;
-    std::fill_n(dk, 2 * op_.keys * dim_, A{0});
+    if (place_in_group_ == 0) std::fill_n(dk, 2 * op_.keys * dim_, A{0});
     for (Index top = 0; top < op_.queries; top += query_tile) {
       const Index rows = smaller(query_tile, op_.queries - top);
       std::fill_n(dq, rows * dim_, A{0});
@@ -78,15 +81,17 @@ class AttentionHead {
         add_to_keys(tile, weights_ + tile_size, op_.q, dk);
         add_to_queries(tile, weights_ + tile_size, op_.k, dq);
       });
-      write(gradient.dq, query_base_ + top * stride_, dq, rows);
+      write(gradient.dq, query_base_ + top * stride_, stride_, dq, rows);
     }
-    write(gradient.dk, key_base_, dk, op_.keys);
-    write(gradient.dv, key_base_, dv, op_.keys);
+    if (place_in_group_ + 1 < op_.group) return;
+    write(gradient.dk, key_base_, key_stride_, dk, op_.keys);
+    write(gradient.dv, key_base_, key_stride_, dv, op_.keys);
   }
 
  private:
   static constexpr Index query_tile = 64;
   static constexpr Index key_tile = 256;
+  static_assert(query_tile <= key_tile, "every query must see a key in its first tile");
   static constexpr Index tile_size = query_tile * key_tile;
 
   /// Queries from `top` against keys from `left`. Its rows are `width` apart, in whole vectors.
@@ -98,12 +103,12 @@ class AttentionHead {
     Index width;
   };
 
-  Index keys_seen_by(Index query) const { return query + 1 + op_.keys - op_.queries; }
+  bool follows_another(const Tile& tile) const { return tile.left > op_.first_key(tile.top); }
 
   template <class F>
   void for_each_tile(Index top, Index rows, const F& f) const {
-    const Index seen = keys_seen_by(top + rows - 1);
-    for (Index left = 0; left < seen; left += key_tile) {
+    const Index seen = op_.end_key(top + rows - 1);
+    for (Index left = op_.first_key(top); left < seen; left += key_tile) {
       const Index columns = smaller(key_tile, seen - left);
       f(Tile{top, rows, left, columns, round_up(columns, Team::lanes)});
     }
@@ -113,17 +118,17 @@ class AttentionHead {
     return matrix(data + query_base_ + tile.top * stride_, stride_);
   }
   const T* at_keys(const Tile& tile, const T* data) const {
-    return data + key_base_ + tile.left * stride_;
+    return data + key_base_ + tile.left * key_stride_;
   }
 
   void dots(const Tile& tile, const T* queries, const T* keys, A* out) const {
     serial_product(Product<T, A>{tile.rows, tile.columns, dim_, at_queries(tile, queries),
-                                 transposed(at_keys(tile, keys), stride_), out, tile.width});
+                                 transposed(at_keys(tile, keys), key_stride_), out, tile.width});
   }
 
   void add_to_queries(const Tile& tile, const T* weights, const T* keys, A* sums) const {
     serial_product(Product<T, A>{tile.rows, dim_, tile.columns, matrix(weights, tile.width),
-                                 matrix(at_keys(tile, keys), stride_), sums, dim_, sums});
+                                 matrix(at_keys(tile, keys), key_stride_), sums, dim_, sums});
   }
 
   void add_to_keys(const Tile& tile, const T* weights, const T* queries, A* all_sums) const {
@@ -133,10 +138,14 @@ class AttentionHead {
   }
 
   /// Sets a row's entries for the keys that it cannot see. Returns how many entries to work on:
-  /// those it can see, in whole vectors.
+  /// up to the last that it sees, in whole vectors.
   template <class U>
   HX_INLINE Index hide(const Tile& tile, Index row, U* entries, U value) const {
-    const Index seen = std::clamp<Index>(keys_seen_by(tile.top + row) - tile.left, 0, tile.columns);
+    const auto column = [&](Index key) {
+      return std::clamp<Index>(key - tile.left, 0, tile.columns);
+    };
+    const Index seen = column(op_.end_key(tile.top + row));
+    std::fill_n(entries, column(op_.first_key(tile.top + row)), value);
     std::fill(entries + seen, entries + tile.width, value);
     return round_up(seen, Team::lanes);
   }
@@ -148,7 +157,7 @@ class AttentionHead {
     const Index count = hide(tile, row, scores, -infinity<A>);
     const A scale = scale_;
     const A top = std::max(highest, Team::max(count, [=](Index i) { return scores[i]; }));
-    const A rescale = tile.left > 0 ? exponential(scale * (highest - top)) : 0;
+    const A rescale = follows_another(tile) ? exponential(scale * (highest - top)) : 0;
     highest = top;
     total = total * rescale + Team::sum(count, [=](Index i) {
               return scores[i] = exponential(scale * (scores[i] - top));
@@ -194,13 +203,14 @@ class AttentionHead {
   }
 
   /// Puts rows [rows, dim], each times its optional factor, back among the other heads'.
-  void write(Sink<T> to, Index base, const A* sums, Index rows, const A* factors = nullptr) const {
+  void write(Sink<T> to, Index base, Index stride, const A* sums, Index rows,
+             const A* factors = nullptr) const {
     vectorised([&] {
       const Sink<T> sink = to;
       for (Index row = 0; row < rows; ++row) {
         const A factor = factors != nullptr ? factors[row] : 1;
         const A* sum = sums + row * dim_;
-        const Index first = base + row * stride_;
+        const Index first = base + row * stride;
         Team::for_each(dim_, [=](Index i) { sink.put(first + i, factor * sum[i]); });
       }
     });
@@ -209,6 +219,8 @@ class AttentionHead {
   const Attention<T>& op_;
   Index dim_;
   Index stride_;
+  Index key_stride_;
+  Index place_in_group_;
   Index first_row_;  // in log_sum
   Index query_base_;
   Index key_base_;
@@ -217,12 +229,14 @@ class AttentionHead {
   T* weights_;  // two tiles
 };
 
+/// Each run of `together` heads stays on one thread.
 template <class T, class F>
-void for_each_head(const Attention<T>& op, Index summed_keys, const F& f) {
+void for_each_head(const Attention<T>& op, Index together, Index summed_keys, const F& f) {
   const Index heads = op.batch * op.heads;
-  const Index threads = threads_for(heads * op.queries * op.keys * op.head_dim, Index{1} << 16);
+  const Index threads = threads_for(heads * op.queries * op.keys * op.head_dim, Index{1} << 13);
+  const auto first = [&](Index thread) { return heads / together * thread / threads * together; };
   parallel_for(threads, [&](Index thread) {
-    for (Index head = heads * thread / threads; head < heads * (thread + 1) / threads; ++head) {
+    for (Index head = first(thread); head < first(thread + 1); ++head) {
       f(AttentionHead<T>(op, head, summed_keys));
     }
   });
@@ -233,14 +247,14 @@ void for_each_head(const Attention<T>& op, Index summed_keys, const F& f) {
 template <class T>
 struct Kernel<detail::Attention<T>, EigenCpu> {
   static void run(const detail::Attention<T>& op) {
-    detail::cpu::for_each_head(op, 0, [](const auto& head) { head.forward(); });
+    detail::cpu::for_each_head(op, 1, 0, [](const auto& head) { head.forward(); });
   }
 };
 
 template <class T>
 struct Kernel<detail::AttentionGradient<T>, EigenCpu> {
   static void run(const detail::AttentionGradient<T>& op) {
-    detail::cpu::for_each_head(op.forward, op.forward.keys,
+    detail::cpu::for_each_head(op.forward, op.forward.group, op.forward.keys,
                                [&](const auto& head) { head.backward(op); });
   }
 };

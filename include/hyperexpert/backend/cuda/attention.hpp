@@ -19,35 +19,50 @@ struct HeadTile {
   using A = Wide<T>;
 
   const Attention<T>& op;
-  Index positions;  // the queries or the keys
+  bool of_keys;  // or of queries
   Index left;
   Index first;
-  Index head;  // sequence · heads + the head within it
+  Index head;  // sequence · heads + the head within it; for keys, the first head of their group
 
-  static Index blocks(const Attention<T>& op, Index positions) {
-    return op.batch * op.heads * ceil_div(positions, tile) * ceil_div(op.head_dim, span);
+  static Index blocks(const Attention<T>& op, bool of_keys) {
+    const Index tiles =
+        of_keys ? op.key_heads() * ceil_div(op.keys, tile) : op.heads * ceil_div(op.queries, tile);
+    return op.batch * tiles * ceil_div(op.head_dim, span);
   }
 
-  __device__ HeadTile(const Attention<T>& attention, Index count, Index block)
+  __device__ HeadTile(const Attention<T>& attention, bool keys, Index block)
       : op(attention),
-        positions(count),
+        of_keys(keys),
         left(block % ceil_div(op.head_dim, span) * span),
-        first(block / ceil_div(op.head_dim, span) % ceil_div(count, tile) * tile),
-        head(block / ceil_div(op.head_dim, span) / ceil_div(count, tile)) {}
+        first(block / ceil_div(op.head_dim, span) % ceil_div(positions(), tile) * tile),
+        head(block / ceil_div(op.head_dim, span) / ceil_div(positions(), tile) *
+             (keys ? op.group : 1)) {}
 
-  /// This head's part of [batch, rows, heads, head_dim].
-  __device__ Padded<T> of(const T* data, Index rows) const {
-    return {data + offset(rows), rows, op.head_dim, op.heads * op.head_dim};
+  __device__ Index positions() const { return of_keys ? op.keys : op.queries; }
+
+  /// This head's part of an array like q, and of one like k.
+  __device__ Padded<T> queries(const T* data) const {
+    return {data + op.query_offset(head), op.queries, op.head_dim, op.heads * op.head_dim};
+  }
+  __device__ Padded<T> keys(const T* data) const {
+    return {data + op.key_offset(head), op.keys, op.head_dim, op.key_heads() * op.head_dim};
   }
 
-  __device__ A scale() const { return 1 / square_root(static_cast<A>(op.head_dim)); }
-  __device__ Index past() const { return op.keys - op.queries; }
+  __device__ A scale() const { return static_cast<A>(op.scale); }
   __device__ bool sees(Index query, Index key) const {
-    return query < op.queries && key <= query + past();
+    return query < op.queries && op.first_key(query) <= key && key < op.end_key(query);
   }
 
-  /// The end of the keys that this tile of queries sees.
-  __device__ Index keys_seen() const { return smaller(first + tile + past(), op.keys); }
+  /// The keys that this tile of queries sees.
+  __device__ Index first_key() const { return op.first_key(first); }
+  __device__ Index end_key() const { return smaller(op.end_key(first + tile - 1), op.keys); }
+
+  /// The queries that see this tile of keys.
+  __device__ Index past() const { return op.keys - op.queries; }
+  __device__ Index first_query() const { return first > past() ? first - past() : 0; }
+  __device__ Index end_query() const {
+    return op.window > 0 ? smaller(first + tile + op.window - past(), op.queries) : op.queries;
+  }
 
   /// The index into `log_sum` and `delta`, and the dropout mask's row.
   __device__ Index row(Index query) const { return head * op.queries + query; }
@@ -58,23 +73,19 @@ struct HeadTile {
 
   /// Writes what Tiles::add_rows has summed.
   __device__ void store(Sink<T> to, const A (&sums)[span_tiles][warp_rows]) const {
-    const Index start = offset(positions);
+    const Index start = of_keys ? op.key_offset(head) : op.query_offset(head);
+    const Index stride = (of_keys ? op.key_heads() : op.heads) * op.head_dim;
 #pragma unroll
     for (int t = 0; t < span_tiles; ++t) {
 #pragma unroll
       for (int r = 0; r < warp_rows; ++r) {
         const Index position = first + own_row(r);
         const Index column = left + Index{t} * tile + threadIdx.x;
-        if (position < positions && column < op.head_dim) {
-          to.put(start + position * op.heads * op.head_dim + column, sums[t][r]);
+        if (position < positions() && column < op.head_dim) {
+          to.put(start + position * stride + column, sums[t][r]);
         }
       }
     }
-  }
-
- private:
-  __device__ Index offset(Index rows) const {
-    return (head / op.heads * rows * op.heads + head % op.heads) * op.head_dim;
   }
 };
 
@@ -87,16 +98,16 @@ struct AttendTile {
 
   __device__ void operator()(Index block) const {
     __shared__ Tiles<A> tiles;
-    const HeadTile<T> at(op, op.queries, block);
+    const HeadTile<T> at(op, false, block);
     A out[span_tiles][warp_rows] = {};
     A total[warp_rows] = {};  // over this lane's keys
     A top[warp_rows];
     for (A& score : top) score = -infinity<A>;
 
-    for (Index first_key = 0; first_key < at.keys_seen(); first_key += tile) {
+    for (Index first_key = at.first_key(); first_key < at.end_key(); first_key += tile) {
       const Index key = first_key + threadIdx.x;
       A weights[warp_rows];
-      tiles.dot_rows(weights, at.of(op.q, op.queries), at.first, at.of(op.k, op.keys), first_key);
+      tiles.dot_rows(weights, at.queries(op.q), at.first, at.keys(op.k), first_key);
 #pragma unroll
       for (int r = 0; r < warp_rows; ++r) {
         const Index query = at.first + own_row(r);
@@ -110,7 +121,7 @@ struct AttendTile {
         for (auto& columns : out) columns[r] *= rescale;
         weights[r] = weight * at.kept(query, key);
       }
-      tiles.add_rows(out, weights, at.of(op.v, op.keys), first_key, at.left);
+      tiles.add_rows(out, weights, at.keys(op.v), first_key, at.left);
     }
 
 #pragma unroll
@@ -142,7 +153,7 @@ struct AttentionDelta {
   }
 };
 
-/// With p the softmax and m the mask: ds = p (m d_out · v − delta) / √head_dim, and
+/// With p the softmax and m the mask: ds = scale · p (m d_out · v − delta), and
 /// dq = Σ ds k over the keys; dk = Σ ds q and dv = Σ p m d_out over the queries.
 template <class T>
 struct AttentionBackward {
@@ -170,14 +181,14 @@ struct QueryGradient : AttentionBackward<T> {
     using A = Wide<T>;
     __shared__ Tiles<A> tiles;
     const Attention<T>& f = this->op.forward;
-    const HeadTile<T> at(f, f.queries, block);
-    const Padded<T> k = at.of(f.k, f.keys);
+    const HeadTile<T> at(f, false, block);
+    const Padded<T> k = at.keys(f.k);
     A dq[span_tiles][warp_rows] = {};
-    for (Index first_key = 0; first_key < at.keys_seen(); first_key += tile) {
+    for (Index first_key = at.first_key(); first_key < at.end_key(); first_key += tile) {
       A p[warp_rows];
       A ds[warp_rows];
-      tiles.dot_rows(p, at.of(f.q, f.queries), at.first, k, first_key);
-      tiles.dot_rows(ds, at.of(this->op.d_out, f.queries), at.first, at.of(f.v, f.keys), first_key);
+      tiles.dot_rows(p, at.queries(f.q), at.first, k, first_key);
+      tiles.dot_rows(ds, at.queries(this->op.d_out), at.first, at.keys(f.v), first_key);
 #pragma unroll
       for (int r = 0; r < warp_rows; ++r) {
         this->differentiate(at, at.first + own_row(r), first_key + threadIdx.x, p[r], ds[r]);
@@ -194,23 +205,24 @@ struct KeyValueGradient : AttentionBackward<T> {
     using A = Wide<T>;
     __shared__ Tiles<A> tiles;
     const Attention<T>& f = this->op.forward;
-    const HeadTile<T> at(f, f.keys, block);
-    const Padded<T> q = at.of(f.q, f.queries);
-    const Padded<T> d_out = at.of(this->op.d_out, f.queries);
+    const HeadTile<T> at(f, true, block);
     A dk[span_tiles][warp_rows] = {};
     A dv[span_tiles][warp_rows] = {};
-    const Index earliest = at.first > at.past() ? at.first - at.past() : 0;
-    for (Index first_query = earliest; first_query < f.queries; first_query += tile) {
-      A p[warp_rows];
-      A ds[warp_rows];
-      tiles.dot_rows(p, at.of(f.k, f.keys), at.first, q, first_query);
-      tiles.dot_rows(ds, at.of(f.v, f.keys), at.first, d_out, first_query);
+    for (HeadTile<T> reader = at; reader.head < at.head + f.group; ++reader.head) {
+      const Padded<T> q = reader.queries(f.q);
+      const Padded<T> d_out = reader.queries(this->op.d_out);
+      for (Index query = at.first_query(); query < at.end_query(); query += tile) {
+        A p[warp_rows];
+        A ds[warp_rows];
+        tiles.dot_rows(p, at.keys(f.k), at.first, q, query);
+        tiles.dot_rows(ds, at.keys(f.v), at.first, d_out, query);
 #pragma unroll
-      for (int r = 0; r < warp_rows; ++r) {
-        this->differentiate(at, first_query + threadIdx.x, at.first + own_row(r), p[r], ds[r]);
+        for (int r = 0; r < warp_rows; ++r) {
+          this->differentiate(reader, query + threadIdx.x, at.first + own_row(r), p[r], ds[r]);
+        }
+        tiles.add_rows(dk, ds, q, query, at.left);
+        tiles.add_rows(dv, p, d_out, query, at.left);
       }
-      tiles.add_rows(dk, ds, q, first_query, at.left);
-      tiles.add_rows(dv, p, d_out, first_query, at.left);
     }
     at.store(this->op.dk, dk);
     at.store(this->op.dv, dv);
@@ -218,8 +230,8 @@ struct KeyValueGradient : AttentionBackward<T> {
 };
 
 template <class T, class Body>
-void launch_tiles(const Attention<T>& op, Index positions, const Body& body) {
-  launch(HeadTile<T>::blocks(op, positions), warp_lanes, block_warps, body);
+void launch_tiles(const Attention<T>& op, bool of_keys, const Body& body) {
+  launch(HeadTile<T>::blocks(op, of_keys), warp_lanes, block_warps, body);
 }
 
 }  // namespace detail::cuda
@@ -227,7 +239,7 @@ void launch_tiles(const Attention<T>& op, Index positions, const Body& body) {
 template <class T>
 struct Kernel<detail::Attention<T>, CublasGpu> {
   static void run(const detail::Attention<T>& op) {
-    detail::cuda::launch_tiles(op, op.queries, detail::cuda::AttendTile<T>{op});
+    detail::cuda::launch_tiles(op, false, detail::cuda::AttendTile<T>{op});
   }
 };
 
@@ -237,8 +249,8 @@ struct Kernel<detail::AttentionGradient<T>, CublasGpu> {
     namespace gpu = detail::cuda;
     const detail::Attention<T>& f = op.forward;
     for_each_row<CublasGpu>(f.batch * f.queries * f.heads, f.head_dim, gpu::AttentionDelta<T>{op});
-    gpu::launch_tiles(f, f.queries, gpu::QueryGradient<T>{{op}});
-    gpu::launch_tiles(f, f.keys, gpu::KeyValueGradient<T>{{op}});
+    gpu::launch_tiles(f, false, gpu::QueryGradient<T>{{op}});
+    gpu::launch_tiles(f, true, gpu::KeyValueGradient<T>{{op}});
   }
 };
 
