@@ -4,6 +4,7 @@
 
 #include "hyperexpert/expert.hpp"
 #include "hyperexpert/io/checkpoint.hpp"
+#include "hyperexpert/io/load_block.hpp"
 #include "hyperexpert/io/load_expert.hpp"
 #include "hyperexpert/io/load_model.hpp"
 #include "hyperexpert/io/npy.hpp"

@@ -125,8 +125,21 @@ inline void fill(const Slot& slot, const StoredTensor* source) {
   if (source != nullptr) source->for_each_piece(slot.tensor.dtype, slot.tensor.write);
 }
 
+/// A block's tensors also fit a block of another form, which would compute something else.
+inline void require_same_form(const Safetensors& file, const Metadata& own) {
+  if (!own.contains("form") || !file.metadata().contains("form")) return;
+  const Json saved = Json::parse(file.metadata().at("form"), nullptr, false);
+  const Json wanted = Json::parse(own.at("form"), nullptr, false);
+  for (auto field = wanted.begin(); wanted.is_object() && field != wanted.end(); ++field) {
+    if (!saved.contains(field.key()) || saved[field.key()] == *field) continue;
+    fail(file.path(), ": its block has ", field.key(), " = ", saved[field.key()], ", but this one ",
+         *field, "; open it with hx::load_block");
+  }
+}
+
 inline void load_weights(const Safetensors& file, const StateDict& state) {
   require_known_version(file);
+  require_same_form(file, state.metadata);
   const auto sources = match(file, state.slots, true);
   for (std::size_t i = 0; i < sources.size(); ++i) fill(state.slots[i], sources[i]);
 }

@@ -2,6 +2,8 @@
 
 // How a real model's feed-forward block is described: a form, and tensors by name.
 
+#include <array>
+#include <charconv>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -30,9 +32,12 @@ struct BlockForm {
   bool sigmoid_scores = false;  // in place of a softmax
   bool renormalize = false;     // whether a token's weights are made to sum to 1
   double routed_scale = 1;
-  Index groups = 1;      // the experts lie in equal groups, in order,
-  Index top_groups = 1;  // and a token chooses within this many,
-  Index group_best = 1;  // ranked by the sum of this many of their best scores
+  Index groups = 1;              // the experts lie in equal groups, in order,
+  Index top_groups = 1;          // and a token chooses within this many,
+  Index group_best = 1;          // ranked by the sum of this many of their best scores
+  double router_norm_scale = 1;  // of router_norm's output
+
+  bool operator==(const BlockForm&) const = default;
 };
 
 template <class B, class T>
@@ -53,6 +58,77 @@ NamedTensors<B, T> named_tensors(const M& module) {
 }
 
 namespace detail {
+
+/// number(name, field) or choice(name, field, the names of its values) for each of a form's fields,
+/// as files spell them.
+template <class Form, class Number, class Choice>
+void for_each_form_field(Form& form, const Number& number, const Choice& choice) {
+  using Names = std::initializer_list<std::string_view>;
+  number("d", form.d);
+  choice("norm", form.norm, Names{"rms", "layer", "none"});
+  number("eps", form.eps);
+  number("norm_offset", form.norm_offset);
+  choice("activation", form.activation, Names{"silu", "gelu", "gelu_tanh", "relu", "clamped_silu"});
+  number("multiplier", form.multiplier);
+  number("top_k", form.top_k);
+  choice("scores", form.sigmoid_scores, Names{"softmax", "sigmoid"});
+  number("renormalize", form.renormalize);
+  number("routed_scale", form.routed_scale);
+  number("groups", form.groups);
+  number("top_groups", form.top_groups);
+  number("group_best", form.group_best);
+  number("router_norm_scale", form.router_norm_scale);
+}
+
+/// A JSON object, with each number in the fewest digits that read back exactly.
+HX_COLD std::string form_text(const BlockForm& form) {
+  std::string fields;
+  const auto add = [&](const char* name, const std::string& value) {
+    fields += concat(fields.empty() ? "\"" : ", \"", name, "\": ", value);
+  };
+  for_each_form_field(
+      form,
+      [&]<class Value>(const char* name, Value value) {
+        if constexpr (std::same_as<Value, bool>) {
+          add(name, value ? "true" : "false");
+        } else {
+          std::array<char, 32> text{};
+          add(name,
+              {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr});
+        }
+      },
+      [&](const char* name, auto value, const auto& names) {
+        add(name, concat('"', names.begin()[static_cast<int>(value)], '"'));
+      });
+  return concat('{', fields, '}');
+}
+
+/// A small vector of a teacher's, which may be absent. It is saved with its block, and is a
+/// parameter only once someone asks to train it.
+template <class B, class T>
+class BlockVector {
+ public:
+  explicit BlockVector(const std::optional<Tensor<B, T>>& values) {
+    if (!values) return;
+    parameter_.emplace(*values);
+    parameter_->set_frozen(true);
+  }
+
+  explicit operator bool() const { return parameter_.has_value(); }
+  Variable<B, T> on(Recorder<B>& tape) const { return tape.use(*parameter_); }
+
+  void make_parameter() {
+    if (parameter_ && !std::exchange(is_parameter_, true)) parameter_->set_frozen(false);
+  }
+
+  void visit(auto&& member) const {
+    if (parameter_) is_parameter_ ? member("", *parameter_) : member("", parameter_->value());
+  }
+
+ private:
+  std::optional<Parameter<B, T>> parameter_;
+  bool is_parameter_ = false;
+};
 
 /// Hands each of a block's tensors to the part that it belongs to, and checks its shape.
 template <class B, class T>

@@ -14,7 +14,7 @@
 
 namespace hyperexpert::detail {
 
-/// A teacher's norm, which is saved but not trained. One that the block lacks changes nothing.
+/// A teacher's norm. One that the block lacks changes nothing.
 template <class B, class T>
 class FixedNorm {
  public:
@@ -24,21 +24,28 @@ class FixedNorm {
       : kind_(kind == InputNorm::none && tensors.has(part) ? InputNorm::rms : kind),
         weight_(tensors.take(part + ".weight", {form.d})),
         bias_(tensors.take(part + ".bias", {form.d})),
-        offset_(full<B, T>({form.d}, weight_ ? form.norm_offset : 1)),
+        ones_(full<B, T>({form.d}, 1)),
+        offset_(form.norm_offset),
         eps_(form.eps) {}
 
   explicit operator bool() const { return kind_ != InputNorm::none; }
 
   /// What each channel is multiplied by, [d].
   Variable<B, T> gains(Recorder<B>& tape) const {
-    return weight_ ? add(tape, offset_, *weight_) : tape.use(offset_);
+    return weight_ ? add(tape, scale(tape, ones_, offset_), weight_.on(tape)) : tape.use(ones_);
   }
 
   Variable<B, T> operator()(Recorder<B>& tape, const Variable<B, T>& x) const {
     if (!*this) return x;
-    const auto u =
-        rms_norm(tape, kind_ == InputNorm::layer ? center_rows(tape, x) : x, gains(tape), eps_);
-    return bias_ ? add(tape, u, *bias_) : u;
+    const auto rows = kind_ == InputNorm::layer ? center_rows(tape, x) : x;
+    const auto u = weight_ ? rms_norm(tape, rows, weight_.on(tape), eps_, offset_)
+                           : rms_norm(tape, rows, tape.use(ones_), eps_);
+    return bias_ ? add(tape, u, bias_.on(tape)) : u;
+  }
+
+  void make_parameters() {
+    weight_.make_parameter();
+    bias_.make_parameter();
   }
 
   void visit(auto&& member) const {
@@ -48,9 +55,10 @@ class FixedNorm {
 
  private:
   InputNorm kind_;
-  std::optional<Tensor<B, T>> weight_;
-  std::optional<Tensor<B, T>> bias_;
-  Tensor<B, T> offset_;
+  BlockVector<B, T> weight_;
+  BlockVector<B, T> bias_;
+  Tensor<B, T> ones_;
+  double offset_;
   double eps_;
 };
 
@@ -97,7 +105,11 @@ struct BlockMlp {
   }
 
  private:
-  static Linear<B, T> empty(Index out, Index in) { return {zeros<B, T>({out, in}), std::nullopt}; }
+  static Linear<B, T> empty(Index out, Index in) {
+    Linear<B, T> none(zeros<B, T>({out, in}), std::nullopt);
+    none.weight.set_frozen(true);  // no visitor sees it, and it must not ask for a gradient
+    return none;
+  }
 };
 
 }  // namespace hyperexpert::detail

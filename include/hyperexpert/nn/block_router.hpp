@@ -61,6 +61,36 @@ struct ExpertScales {
   HX_KERNEL void operator()(Index i) const { out[i] = factor * widen(scales[chosen[i]]); }
 };
 
+template <class T>
+struct ExpertScalesBackward {
+  SortByKey sorted;
+  const Wide<T>* dy;
+  Wide<T> factor;
+  Sink<T> d_scales;
+
+  template <class Team>
+  HX_KERNEL void operator()(Team team, Index e) const {
+    const Index* own = sorted.order + sorted.starts[e];
+    const Wide<T> sum =
+        team.sum(sorted.starts[e + 1] - sorted.starts[e], [&](Index i) { return dy[own[i]]; });
+    team.once([&] { d_scales.put(e, factor * sum); });
+  }
+};
+
+/// factor · scales[chosen], where `sorted` is of the chosen ids.
+template <class B, class T, class A = Wide<T>>
+Variable<B, A> expert_scales(Recorder<B>& tape, const Variable<B, T>& scales, A factor,
+                             const Variable<B, std::int32_t>& chosen, const SortByKey& sorted) {
+  const auto y = output<A>(tape, chosen.shape(), scales);
+  for_each_element<B>(y.size(),
+                      ExpertScales<T>{chosen.data(), scales.data(), factor, y.mutable_data()});
+  tape.record("expert_scales", y, [=](const A* dy) {
+    for_each_row<B>(scales.size(), ceil_div(y.size(), scales.size()),
+                    ExpertScalesBackward<T>{sorted, dy, factor, scales.grad_sink()});
+  });
+  return y;
+}
+
 template <class B, class T>
 class BlockRouter {
   using A = Wide<T>;
@@ -91,13 +121,14 @@ class BlockRouter {
     const auto scores = affine<A>(tape, u, tape.use(logits.weight),
                                   logits.bias ? tape.use(*logits.bias) : Variable<B, T>{});
     const Choice<B, A> choice = choose(tape, scores);
-    const auto scales = output<A>(tape, choice.weights.shape());
-    for_each_element<B>(scales.size(),
-                        ExpertScales<T>{choice.indices.data(), expert_scale_.value_or(ones_).data(),
-                                        static_cast<A>(form_.routed_scale), scales.mutable_data()});
-    return {multiply(tape, choice.weights, scales),
-            assign(tape, sort_ids(tape, choice.indices, experts()), form_.top_k)};
+    const SortByKey sorted = sort_ids(tape, choice.indices, experts());
+    const auto scales =
+        expert_scales(tape, expert_scale_ ? expert_scale_.on(tape) : tape.use(ones_),
+                      static_cast<A>(form_.routed_scale), choice.indices, sorted);
+    return {multiply(tape, choice.weights, scales), assign(tape, sorted, form_.top_k)};
   }
+
+  void make_parameters() { expert_scale_.make_parameter(); }
 
   void visit(auto&& member) const {
     logits.visit(member);
@@ -108,7 +139,8 @@ class BlockRouter {
  private:
   Choice<B, A> choose(Recorder<B>& tape, const Variable<B, A>& values) const {
     const auto best = [&](const Variable<B, A>& from, const A* bias, Index stride) {
-      return top_k(tape, from, form_.top_k, form_.sigmoid_scores, form_.renormalize, bias, stride);
+      return top_k(tape, from, form_.top_k, form_.sigmoid_scores, form_.renormalize, bias, stride,
+                   1e-20);
     };
     A* bias = workspace<A>(tape, experts());
     selection_bias_ ? convert<B>(bias, selection_bias_->data(), experts())
@@ -126,7 +158,7 @@ class BlockRouter {
 
   BlockForm form_;
   std::optional<Tensor<B, T>> selection_bias_;  // sways the choice, but not the weights
-  std::optional<Tensor<B, T>> expert_scale_;
+  BlockVector<B, T> expert_scale_;
   Tensor<B, T> ones_;
 };
 

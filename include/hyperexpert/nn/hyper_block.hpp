@@ -19,7 +19,7 @@ namespace hyperexpert {
 ///
 /// The tensors' names say which parts it has. Matrices are [out, in], and each may have a bias.
 ///
-///   norm, post_norm, base_post_norm, routed_post_norm   not trained
+///   norm, post_norm, base_post_norm, routed_post_norm   not trained, until train_norms()
 ///   base.up, base.gate, base.down     an MLP: down(act(gate u) ⊙ up u), or down(act(up u))
 ///   base_gate                         [1, d]: its sigmoid scales the base
 ///   router, experts.N.up and so on    MLPs of any widths; an absent expert's share is dropped
@@ -81,7 +81,9 @@ class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
       if (base_gate) pass.base_logits = (*base_gate)(tape, pass.u);
     }
     if (!has_experts_) return pass;
-    pass.routes = (*router)(tape, router_norm ? router_norm(tape, x) : pass.u);
+    Value seen = router_norm ? router_norm(tape, x) : pass.u;
+    if (form.router_norm_scale != 1) seen = scale(tape, seen, form.router_norm_scale);
+    pass.routes = (*router)(tape, seen);
     const Value rows =
         detail::dispatch(tape, routed_norm ? routed_norm(tape, x) : pass.u, pass.routes.rows);
     const Value gate = gated_experts_ ? by_expert(tape, pass, rows, &Mlp::gate) : Value{};
@@ -122,6 +124,17 @@ class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
     member("routed_post_norm", routed_post_norm);
     member("post_norm", post_norm);
   }
+
+  /// Makes parameters of its norms and its experts' scales. Make optimizers after this.
+  void train_norms() {
+    for (auto* part :
+         {&norm, &router_norm, &routed_norm, &base_post_norm, &routed_post_norm, &post_norm})
+      part->make_parameters();
+    if (router) router->make_parameters();
+  }
+
+  /// A file keeps the form, so `load_block` needs nothing else.
+  Metadata metadata() const { return {{"form", detail::form_text(form)}}; }
 
   /// Handles to all its tensors, as the constructor takes them.
   NamedTensors<B, T> tensors() const { return named_tensors<B, T>(*this); }

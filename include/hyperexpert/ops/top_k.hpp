@@ -12,8 +12,6 @@ namespace detail {
 
 template <class T, class A = Wide<T>>
 struct TopK {
-  static constexpr auto weight_eps = static_cast<A>(1e-6);
-
   Index experts;
   Index k;
   bool sigmoid_scores;
@@ -22,6 +20,7 @@ struct TopK {
   A* scores;              // [tokens, experts]
   std::int32_t* indices;  // [tokens, k], best first
   A* weights;             // [tokens, k]
+  A weight_eps;
 
   /// What a token's chosen scores are divided by.
   HX_KERNEL A divisor(Index token) const {
@@ -122,7 +121,8 @@ struct Choice {
 
 template <class B, class T, class A = Wide<T>>
 Choice<B, A> top_k(Recorder<B>& tape, const Variable<B, T>& logits, Index k, bool sigmoid_scores,
-                   bool renormalize, const Wide<T>* bias, Index bias_stride = 0) {
+                   bool renormalize, const Wide<T>* bias, Index bias_stride = 0,
+                   double weight_eps = 1e-6) {
   const Index tokens = logits.shape().rows();
   const Index experts = logits.shape().width();
   const auto weights = output<A>(tape, logits.shape().with(-1, k), logits);
@@ -134,7 +134,8 @@ Choice<B, A> top_k(Recorder<B>& tape, const Variable<B, T>& logits, Index k, boo
                     logits.data(),
                     workspace<A>(tape, logits.size()),
                     indices.mutable_data(),
-                    weights.mutable_data()};
+                    weights.mutable_data(),
+                    static_cast<A>(weight_eps)};
   const Index work = 8 * k * experts;  // the search is scalar
   for_each_row<B>(tokens, work, ChooseExperts<T>{top, bias, bias_stride});
   tape.record("top_k", weights, [=](const A* d_weights) {

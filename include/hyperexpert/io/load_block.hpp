@@ -1,0 +1,82 @@
+#pragma once
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+#include <string>
+
+#include "hyperexpert/io/json_fields.hpp"
+#include "hyperexpert/io/weights.hpp"
+#include "hyperexpert/nn/hyper_block.hpp"
+
+namespace hyperexpert {
+namespace detail {
+
+/// The inverse of form_text.
+HX_COLD BlockForm read_form(const JsonFields& fields) {
+  BlockForm form;
+  std::set<std::string> known;
+  for_each_form_field(
+      form,
+      [&]<class Value>(const char* name, Value& value) {
+        known.insert(name);
+        if constexpr (std::same_as<Value, bool>) {
+          value = fields.flag(name, value);
+        } else if constexpr (std::same_as<Value, Index>) {
+          value = fields.whole(name, value);
+        } else {
+          value = fields.real(name, value);
+        }
+      },
+      [&]<class Value>(const char* name, Value& value, const auto& names) {
+        known.insert(name);
+        if (!fields.has(name)) return;
+        const auto* found = std::find(names.begin(), names.end(), fields.text(name));
+        if (found == names.end())
+          fields.refuse(name, "it must be one of ", list_names({names.begin(), names.end()}));
+        value = static_cast<Value>(found - names.begin());
+      });
+  for (const std::string& key : fields.keys()) {
+    if (!known.contains(key))
+      fields.refuse(key, "this release knows no such field; upgrade hyperexpert");
+  }
+  return form;
+}
+
+/// Of all the file's tensors but a checkpoint's training state.
+template <class B, class T>
+HyperBlock<B, T> read_block(const Safetensors& file, const BlockForm& form) {
+  require_known_version(file);
+  NamedTensors<B, T> tensors;
+  for (const std::string& name : file.names()) {
+    if (!name.starts_with(training_prefix)) tensors[unwrapped(name)] = file.read<B, T>(name);
+  }
+  try {
+    return {form, std::move(tensors)};
+  } catch (const Error& error) {
+    fail(file.path(), ": ", error.what());
+  }
+}
+
+}  // namespace detail
+
+/// The HyperBlock that `save` wrote, with its form and its widths.
+template <class B, class T>
+HyperBlock<B, T> load_block(const std::filesystem::path& path) {
+  const Safetensors file(path);
+  require(file.metadata().contains("form"), file.path(),
+          ": its metadata has no form. If it is a HyperBlock that release 0.1 or another program "
+          "saved, give its teacher's: hx::load_block<B, T>(path, teacher.form)");
+  const auto form = detail::Json::parse(file.metadata().at("form"), nullptr, false);
+  return detail::read_block<B, T>(file, detail::read_form({form, file.path() + ": its form"}));
+}
+
+/// The same for a file that may not describe itself. One that does must have this form.
+template <class B, class T>
+HyperBlock<B, T> load_block(const std::filesystem::path& path, const BlockForm& form) {
+  const Safetensors file(path);
+  detail::require_same_form(file, {{"form", detail::form_text(form)}});
+  return detail::read_block<B, T>(file, form);
+}
+
+}  // namespace hyperexpert
