@@ -7,30 +7,14 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/models/generation.hpp"
+#include "hyperexpert/models/kv_cache.hpp"
 #include "hyperexpert/models/micro_deepseek_options.hpp"
+#include "hyperexpert/models/prediction.hpp"
 #include "hyperexpert/nn/embedding.hpp"
 #include "hyperexpert/nn/moe_block.hpp"
 #include "hyperexpert/ops/cross_entropy.hpp"
 
 namespace hyperexpert {
-
-/// The model's result: variables from a taped call, and tensors from an untaped one.
-template <class B, class T, template <class, class> class Value = Variable>
-struct Prediction {
-  Value<B, T> logits;                     // [batch, time, vocab_size]
-  Value<B, Wide<T>> loss;                 // cross_entropy + router_loss; only with targets
-  Value<B, Wide<T>> cross_entropy;        // only with targets
-  Value<B, Wide<T>> router_loss;          // summed over the layers
-  std::vector<std::vector<Index>> loads;  // [layer][expert]; none in a spliced layer
-};
-
-/// A block's input X and output Y, each [batch, time, n_embd]: what a hyper-expert trains on.
-template <class B, class T>
-struct BlockActivations {
-  Tensor<B, T> x;
-  Tensor<B, T> y;
-};
 
 /// A small MoE language model over ids [batch, time]. Its head is its token embedding.
 template <class B, class T>
@@ -151,7 +135,7 @@ class MicroDeepSeek : detail::MoveOnly {
   /// The prompt, and then the new tokens.
   std::vector<std::int32_t> generate(const std::vector<std::int32_t>& prompt,
                                      const GenerateOptions& options, Rng& rng) const {
-    return detail::generate<B, T>(*this, prompt, options, rng);
+    return detail::generate<KvCache<B, T>>(*this, prompt, options, rng);
   }
 
   /// X and Y of every layer, in order.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "hyperexpert/core/random.hpp"
@@ -31,6 +32,11 @@ class Sampler {
 
   template <class T>
   std::int32_t operator()(const std::vector<T>& logits, Rng& rng) {
+    return (*this)(std::span(logits), rng);
+  }
+
+  template <class T>
+  std::int32_t operator()(std::span<const T> logits, Rng& rng) {
     weights_.assign(logits.begin(), logits.end());
     return draw(rng);
   }
@@ -63,10 +69,10 @@ class Sampler {
 
   double lowest_of_top_k() {
     if (top_k_ == 0 || top_k_ >= std::ssize(weights_)) return -HUGE_VAL;
-    sorted_ = weights_;
-    const auto kth = sorted_.begin() + (top_k_ - 1);
-    std::nth_element(sorted_.begin(), kth, sorted_.end(), std::greater<>());
-    return *kth;
+    sorted_.resize(static_cast<std::size_t>(top_k_));
+    std::partial_sort_copy(weights_.begin(), weights_.end(), sorted_.begin(), sorted_.end(),
+                           std::greater<>());
+    return sorted_.back();
   }
 
   void keep_nucleus() {

@@ -10,6 +10,7 @@ namespace hyperexpert {
 struct EmbeddingOptions {
   Index num_embeddings = 0;
   Index embedding_dim = 0;
+  Index padding_idx = -1;  // an id whose entry gets no gradient here
 };
 
 /// y[..., :] = weight[ids[...], :]
@@ -26,13 +27,21 @@ class Embedding : public Layer<Embedding<B, T>, B, std::int32_t> {
       : weight(randn<B, T>(
             {detail::require_positive("Embedding", "num_embeddings", options.num_embeddings),
              detail::require_positive("Embedding", "embedding_dim", options.embedding_dim)},
-            rng, detail::initial_deviation)) {}
+            rng, detail::initial_deviation)),
+        padding_idx_(options.padding_idx) {}
+
+  /// Trains this table itself.
+  explicit Embedding(const Tensor<B, T>& table, Index padding_idx = -1)
+      : weight(table), padding_idx_(padding_idx) {}
 
   Variable<B, T> forward(Recorder<B>& tape, const Variable<B, std::int32_t>& ids) const {
-    return embedding(tape, ids, weight);
+    return embedding(tape, ids, weight, padding_idx_);
   }
 
   void visit(auto&& member) const { member("weight", weight); }
+
+ private:
+  Index padding_idx_;
 };
 
 }  // namespace hyperexpert
