@@ -87,7 +87,11 @@ Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const Predic
       std::min(options.batch * std::clamp<Index>(spread / 2, 1, 8), detail::ceil_div(rows, 16));
   const auto steps =
       static_cast<Index>(options.passes * static_cast<double>(rows) / static_cast<double>(batch));
-  if (steps == 0 || kl.before == 0 || student.footprint() == 0) return kl;
+  // A router with no expert left changes nothing, and so has no gradient.
+  const bool has_neurons =
+      student.generator || std::any_of(student.mlps.begin(), student.mlps.end(),
+                                       [](const auto& mlp) { return mlp.width() > 0; });
+  if (steps == 0 || kl.before == 0 || !has_neurons) return kl;
 
   NamedTensors<B, T> start = student.tensors();
   for (auto& entry : start) entry.second = entry.second.clone();
