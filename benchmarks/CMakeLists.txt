@@ -10,3 +10,10 @@ foreach(source ${sources})
   target_link_libraries(${name} PRIVATE CLI11::CLI11 Threads::Threads)
 endforeach()
 hyperexpert_use_nvcc(bench)
+
+# The same with the flags that many users compile with, which must cost no speed.
+if(NOT HYPEREXPERT_HAS_NVCC)
+  hyperexpert_program(bench_native bench.cpp)
+  target_link_libraries(bench_native PRIVATE CLI11::CLI11)
+  target_compile_options(bench_native PRIVATE -O3 -march=native)
+endif()

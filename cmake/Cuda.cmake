@@ -20,14 +20,30 @@ function(hyperexpert_add_cuda_target)
   target_compile_options(hyperexpert::cuda INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 endfunction()
 
+# Our programs get machine code for Ampere, and PTX that the driver compiles for any later GPU. The
+# Python package is built once and may run anywhere, and a driver that is older than nvcc cannot
+# compile its PTX. So it gets machine code for each common generation that this nvcc knows.
+function(hyperexpert_default_architectures result)
+  set(architectures 80)
+  if(SKBUILD)
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+    set(architectures 90)
+    foreach(generation 75 80 100 120)
+      if(known MATCHES "sm_${generation}\n")
+        list(APPEND architectures ${generation}-real)
+      endif()
+    endforeach()
+  endif()
+  set(${result} ${architectures} PARENT_SCOPE)
+endfunction()
+
 # Enables the CUDA language for our own programs, where nvcc works.
 macro(hyperexpert_enable_nvcc)
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER AND TARGET hyperexpert::cuda)
-    # Machine code for Ampere, and PTX that the driver compiles for any later GPU.
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      set(CMAKE_CUDA_ARCHITECTURES 80)
+      hyperexpert_default_architectures(CMAKE_CUDA_ARCHITECTURES)
     endif()
     # These flags reach the host's compiler alone: nvcc always optimises device code.
     set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "nvcc's flags in a release build")
@@ -42,6 +58,7 @@ function(hyperexpert_use_nvcc target)
     return()
   endif()
   get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
   # Linked by the C++ compiler, which understands MPI's and OpenMP's flags.
   set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)

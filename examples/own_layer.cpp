@@ -51,6 +51,7 @@ int main() try {
     optimizer.step();
     if (step % 50 == 0) std::cout << step << ": " << loss.item() << '\n';
   }
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
   return 1;

@@ -29,6 +29,7 @@ int main() try {
     optimizer.step();
     if (step % 50 == 0 || step == steps - 1) std::cout << step << ": " << loss.item() << '\n';
   }
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
   return 1;

@@ -31,6 +31,7 @@ int main(int argc, char** argv) try {
   const SwiGlu student(cache.width(), 2 * cache.width(), rng);
   const hx::Errors held_out = hx::fit(student, cache, {.steps = 300, .batch = 256, .lr = 1e-2});
   std::cout << "median held-out error: " << held_out.median << '\n';
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
   return 1;

@@ -36,6 +36,7 @@ need_python() {
   fi
   "$venv/bin/pip" install --quiet --no-compile -r requirements-dev.txt
   PATH=$venv/bin:$PATH
+  unset PYTHONDONTWRITEBYTECODE # or each of the tests' processes compiles PyTorch's sources again
 }
 
 # Builds the wheel into build/wheel, and puts its compiled engine beside the package's sources.

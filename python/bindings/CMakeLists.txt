@@ -15,6 +15,7 @@ if(HYPEREXPERT_HAS_NVCC)
   nanobind_add_module(_engine_cuda NOMINSIZE NB_SUPPRESS_WARNINGS engine_cuda.cpp)
   target_link_libraries(_engine_cuda PRIVATE Threads::Threads)
   hyperexpert_use_nvcc(_engine_cuda)
+  target_compile_options(_engine_cuda PRIVATE --threads=4) # architectures side by side
   set_target_properties(_engine_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden
                                                 INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS _engine_cuda LIBRARY DESTINATION hyperexpert)

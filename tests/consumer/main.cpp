@@ -9,9 +9,14 @@
 #ifdef HYPEREXPERT_WITH_MPI
 #include <hyperexpert/mpi.hpp>
 #endif
+#ifdef __CUDACC__
+#include <hyperexpert/cuda.hpp>
+using B = hyperexpert::CublasGpu;
+#else
+using B = hyperexpert::EigenCpu;
+#endif
 
 namespace hx = hyperexpert;
-using B = hx::EigenCpu;
 
 int main() try {
   hx::Rng rng(1);

@@ -49,7 +49,6 @@ void distill(hx::Rng& rng, const hx::Communicator& ranks) {
   const auto x = hx::randn<hx::EigenCpu, float>({200, 8}, rng);
   auto y = x.clone();
   for (float& value : y.mutable_span()) value *= 2;
-#ifndef __CUDACC__  // nvcc builds the same call in examples/distill.cpp
   std::filesystem::create_directory("cache");
   hx::save_npy("cache/x.npy", x);
   hx::save_npy("cache/y.npy", y);
@@ -58,7 +57,6 @@ void distill(hx::Rng& rng, const hx::Communicator& ranks) {
               "distill stopped");
   const hx::Record result = hx::read_distilled("out").at(0).result;
   hx::require(hx::number_of(result["expert"]["median"]) < 0.5, "distill does not learn");
-#endif
 
   const hx::Cache cache(x, y);
   const hx::Linear<B, float> student({8, 8}, rng);
@@ -116,6 +114,7 @@ int main() try {
 #else
   distill(rng, {});
 #endif
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -6,7 +6,7 @@ endif()
 
 set(launcher ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 3)
 hyperexpert_suite(mpi training.cpp)
-target_link_libraries(test_mpi PRIVATE hyperexpert::mpi Threads::Threads)
+target_link_libraries(test_mpi PRIVATE hyperexpert::mpi)
 
 # Open MPI 4 and 5 must be told to run in a container, as root and on fewer than three cores.
 set(environment

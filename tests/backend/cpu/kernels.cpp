@@ -6,7 +6,7 @@ BOOST_AUTO_TEST_SUITE(cpu_kernels)
 using B = hx::EigenCpu;
 namespace cpu = hx::detail::cpu;
 
-#if defined(HX_TEST_EMULATED_CPU) || defined(__SANITIZE_ADDRESS__)
+#if defined(HX_TEST_EMULATED_CPU) || !defined(__OPTIMIZE__)
 constexpr bool slow_build = true;
 #else
 constexpr bool slow_build = false;

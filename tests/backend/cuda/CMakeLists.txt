@@ -5,7 +5,6 @@ set(sources support/main.cpp support/backend.hpp backend/cuda/kernels.cpp backen
             backend/cuda/training.cpp ${portable_tests})
 list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
 list(JOIN sources "" unit)
-find_package(Threads REQUIRED)
 
 function(hyperexpert_gpu_program name source)
   hyperexpert_program(${name} ${source})
@@ -15,7 +14,7 @@ function(hyperexpert_gpu_program name source)
 endfunction()
 
 function(hyperexpert_gpu_suite name)
-  file(CONFIGURE OUTPUT ${name}.cpp CONTENT "${unit}")
+  file(CONFIGURE OUTPUT ${name}.cpp CONTENT "${unit}${ARGN}")
   hyperexpert_gpu_program(test_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
   add_test(NAME ${name} COMMAND test_${name})
   add_test(NAME ${name}_without_gpu COMMAND test_${name} --run_test=without_gpu)
@@ -25,7 +24,22 @@ endfunction()
 
 if(HYPEREXPERT_HAS_NVCC)
   set(CMAKE_CUDA_FLAGS_RELEASE "")
-  hyperexpert_gpu_suite(cuda)
+  if(HYPEREXPERT_QUICK_EXAMPLES AND HYPEREXPERT_BUILD_EXAMPLES)
+    # nvcc has not seen the examples then, so it compiles the two with most GPU code in this unit.
+    # CUDA 13 can skip optimising the kernels, which takes longer than all the rest.
+    hyperexpert_gpu_suite(cuda "#include \"programs.hpp\"")
+    file(GLOB programs ${PROJECT_SOURCE_DIR}/examples/distill.cpp ${PROJECT_SOURCE_DIR}/examples/shrink.cpp)
+    hyperexpert_join_programs(programs.hpp NO_MAIN ${programs} ${tests}/consumer/surface.cpp)
+    target_sources(test_cuda PRIVATE programs.hpp)
+    find_package(CLI11 REQUIRED)
+    target_link_libraries(test_cuda PRIVATE CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:hyperexpert::mpi>)
+    target_include_directories(test_cuda PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+      target_compile_options(test_cuda PRIVATE --Ofast-compile=max)
+    endif()
+  else()
+    hyperexpert_gpu_suite(cuda)
+  endif()
   hyperexpert_use_nvcc(test_cuda)
   set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
 
@@ -53,7 +67,6 @@ add_library(gpu_emulator OBJECT emulation/cublas.cpp emulation/lanes.cpp emulati
 target_link_libraries(gpu_emulator PRIVATE hyperexpert::hyperexpert)
 target_include_directories(gpu_emulator PUBLIC emulation)
 target_compile_definitions(gpu_emulator PUBLIC HX_EMULATED_CUDA)
-set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 target_compile_options(gpu_emulator
                        PRIVATE -O2 -fno-sanitize=all -fcf-protection=none -fno-builtin-memcpy
                        INTERFACE -O0 -Wno-unknown-pragmas ${sanitizers})

@@ -12,11 +12,7 @@ using hx::Index;
 using support::relative_error;
 using support::values;
 
-#ifdef HX_TEST_FLOAT_ONLY
-using Scalars = std::tuple<float>;
-#else
 using Scalars = support::Scalars;
-#endif
 
 /// Each row's sum and largest value, and then the row rotated by one, less its first element.
 struct Exercise {

@@ -1,13 +1,8 @@
-# Shows that the emulated tests catch mistakes. Copies of the back end's headers get faults planted
-# in them, each switched on by $HX_PLANTED, so that one build serves them all.
+# Shows that the emulated tests catch mistakes. They are built on copies of the back end's headers,
+# with faults planted in them. Each is off unless $HX_PLANTED names it, so one build serves all runs.
 set(planted ${CMAKE_CURRENT_BINARY_DIR}/planted)
-hyperexpert_gpu_program(test_cuda_planted ${CMAKE_CURRENT_BINARY_DIR}/planted.cpp)
-target_link_libraries(test_cuda_planted PRIVATE gpu_emulator)
-target_include_directories(test_cuda_planted BEFORE PRIVATE ${planted})
-target_compile_definitions(test_cuda_planted PRIVATE HX_TEST_FLOAT_ONLY)
-
-add_test(NAME cuda_planted_nothing COMMAND test_cuda_planted)
-set_tests_properties(cuda_planted_nothing PROPERTIES ENVIRONMENT HX_PLANTED=nothing)
+target_include_directories(test_cuda_emulated BEFORE PRIVATE ${planted})
+target_compile_options(test_cuda_emulated PRIVATE -include ${planted}/switches.hpp)
 
 # Turns `right` into `wrong` in the header. The kernels' test case must then fail with `symptom`.
 set(headers "")
@@ -25,31 +20,29 @@ macro(plant name header right wrong case symptom)
   string(REPLACE "${right}" "(planted_${name} ? (${wrong}) : (${right}))" text_of_${header}
                  "${text_of_${header}}")
   string(APPEND switches "inline const bool planted_${name} = planted == \"${name}\";\n")
-  add_test(NAME cuda_planted_${name} COMMAND test_cuda_planted --run_test=gpu_kernels/${case}*)
+  add_test(NAME cuda_planted_${name} COMMAND test_cuda_emulated --run_test=gpu_kernels/${case})
   set_tests_properties(cuda_planted_${name} PROPERTIES ENVIRONMENT HX_PLANTED=${name}
                                                        PASS_REGULAR_EXPRESSION "${symptom}")
 endmacro()
 
 set(wrong_values "check .* has failed")
 set(overrun "AddressSanitizer: use-after-poison|outside its allocation")
-plant(transpose product "operation(p.a)" "CUBLAS_OP_N" products "${wrong_values}")
-plant(short_leading_dimension product "p.a.stride" "p.k - 1" products "cublasGemmEx failed")
-plant(long_leading_dimension product "p.b.stride" "p.b.stride + 1" products "${overrun}")
-plant(row_bound rows "row < count" "row <= count" teams "${overrun}")
-plant(tile_bound tiles "row < rows" "row <= rows" attention "${overrun}")
-plant(causal_bound attention "key <= query + past()" "key < query + past()" attention
+plant(transpose product "operation(p.a)" "CUBLAS_OP_N" "products*<float>" "${wrong_values}")
+plant(short_leading_dimension product "p.a.stride" "p.k - 1" "products*<float>" "cublasGemmEx failed")
+plant(long_leading_dimension product "p.b.stride" "p.b.stride + 1" "products*<float>" "${overrun}")
+plant(row_bound rows "row < count" "row <= count" teams* "${overrun}")
+plant(tile_bound tiles "row < rows" "row <= rows" "attention*<float>" "${overrun}")
+plant(causal_bound attention "key <= query + past()" "key < query + past()" "attention*<float>"
       "${wrong_values}")
-plant(barrier team "__syncthreads()" "__syncwarp()" teams "${wrong_values}")
+plant(barrier team "__syncthreads()" "__syncwarp()" teams* "${wrong_values}")
 
 foreach(header ${headers})
   file(CONFIGURE OUTPUT ${planted}/hyperexpert/backend/cuda/${header}.hpp
        CONTENT "${text_of_${header}}" @ONLY)
 endforeach()
-file(CONFIGURE OUTPUT planted.cpp @ONLY CONTENT [[
+file(CONFIGURE OUTPUT ${planted}/switches.hpp @ONLY CONTENT [[
 #include <cstdlib>
 #include <string_view>
-inline const std::string_view planted = std::getenv("HX_PLANTED");
+inline const std::string_view planted = std::getenv("HX_PLANTED") ? std::getenv("HX_PLANTED") : "";
 @switches@
-#include "support/main.cpp"
-#include "backend/cuda/kernels.cpp"
 ]])
