@@ -126,7 +126,8 @@ struct AdamRule {
 
 }  // namespace detail
 
-/// PyTorch's AdamW, in one pass over memory:
+/// AdamW (Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019), as PyTorch has it,
+/// in one pass over memory:
 ///
 ///   m = β₁ m + (1 − β₁) g,  v = β₂ v + (1 − β₂) g²
 ///   p = (1 − lr · decay) p − lr / (1 − β₁ᵗ) · m / (√(v / (1 − β₂ᵗ)) + eps)

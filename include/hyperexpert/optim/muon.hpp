@@ -139,7 +139,8 @@ struct MuonRule {
 
 }  // namespace detail
 
-/// Muon for matrices [rows, columns], and AdamW for all other parameters, at one rate:
+/// Muon (Jordan and others, 2024) for matrices [rows, columns], and AdamW for all other parameters,
+/// at one rate (Liu and others, "Muon is Scalable for LLM Training", 2025):
 ///
 ///   m = momentum · m + g,  o = orthogonalize(g + momentum · m), or of m without `nesterov`
 ///   p = (1 − lr · decay) p − lr · 0.2 √max(rows, columns) · o
