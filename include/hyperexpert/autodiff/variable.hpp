@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "hyperexpert/autodiff/epoch.hpp"
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 #include "hyperexpert/core/tensor.hpp"
 
 namespace hyperexpert {

@@ -34,7 +34,7 @@ struct Fault {
   }
 };
 
-/// A back-end tag: memory, and the kernels in core/launch.hpp and core/primitives.hpp.
+/// A back-end tag: memory, and the kernels in core/kernels/launch.hpp and core/primitives.hpp.
 /// Work may run later than its call, but runs in order; `download` waits for it.
 template <class B>
 concept Backend = requires(void* to, const void* from, std::size_t bytes) {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 #include "hyperexpert/core/random.hpp"
 #include "hyperexpert/core/tensor.hpp"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "hyperexpert/autodiff/recorder.hpp"
-#include "hyperexpert/core/array_loops.hpp"
+#include "hyperexpert/core/kernels/array_loops.hpp"
 
 namespace hyperexpert {
 namespace detail {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "hyperexpert/autodiff/recorder.hpp"
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 #include "hyperexpert/ops/scale.hpp"
 
 namespace hyperexpert {

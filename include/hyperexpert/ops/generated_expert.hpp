@@ -14,7 +14,7 @@
 //              dG_U[j] = x (da[j] z)ᵀ              product 5
 //              dx = Σ G_U[j] (da[j] z)             a sixth, only where x needs a gradient
 
-#include "hyperexpert/core/array_loops.hpp"
+#include "hyperexpert/core/kernels/array_loops.hpp"
 #include "hyperexpert/ops/linear.hpp"
 
 namespace hyperexpert {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "hyperexpert/autodiff/recorder.hpp"
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 
 namespace hyperexpert {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 #include "hyperexpert/ops/reduce.hpp"
 #include "hyperexpert/ops/scale.hpp"
 

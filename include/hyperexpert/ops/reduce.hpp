@@ -4,7 +4,7 @@
 // bit.
 
 #include "hyperexpert/autodiff/recorder.hpp"
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 
 namespace hyperexpert {
 namespace detail {

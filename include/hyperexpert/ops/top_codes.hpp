@@ -7,8 +7,8 @@
 #include <type_traits>
 
 #include "hyperexpert/autodiff/recorder.hpp"
-#include "hyperexpert/core/primitives.hpp"
-#include "hyperexpert/core/sparse_products.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
+#include "hyperexpert/core/kernels/sparse_products.hpp"
 
 namespace hyperexpert {
 namespace detail {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 #include "hyperexpert/ops/squared_error.hpp"
 #include "hyperexpert/optim/adamw.hpp"
 

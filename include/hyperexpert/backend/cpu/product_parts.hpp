@@ -5,7 +5,7 @@
 #include "hyperexpert/backend/cpu/eigen_cpu.hpp"
 #include "hyperexpert/backend/cpu/isa.hpp"
 #include "hyperexpert/backend/cpu/team.hpp"
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 
 namespace hyperexpert::detail::cpu {
 

@@ -4,7 +4,7 @@
 #include "hyperexpert/backend/cpu/isa.hpp"
 #include "hyperexpert/backend/cpu/team.hpp"
 #include "hyperexpert/backend/cpu/threads.hpp"
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 
 namespace hyperexpert {
 namespace detail::cpu {

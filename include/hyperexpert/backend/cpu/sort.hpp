@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "hyperexpert/backend/cpu/eigen_cpu.hpp"
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 
 namespace hyperexpert {
 

@@ -9,7 +9,7 @@
 #include "hyperexpert/backend/cpu/product_streaming.hpp"
 #include "hyperexpert/backend/cpu/sparse_tiles.hpp"
 #include "hyperexpert/backend/cpu/threads.hpp"
-#include "hyperexpert/core/sparse_products.hpp"
+#include "hyperexpert/core/kernels/sparse_products.hpp"
 
 namespace hyperexpert {
 namespace detail::cpu {

@@ -13,8 +13,8 @@
 HX_BEGIN_QUIET_LOOPS
 namespace hyperexpert::detail::cpu {
 
-/// The team of core/launch.hpp on a CPU: one thread's vector lanes. Loops go in blocks of a fixed
-/// length, the only kind that g++ vectorises at -O2, and a sum's order does not depend on the
+/// The team of core/kernels/launch.hpp on a CPU: one thread's vector lanes. Loops go in blocks of a
+/// fixed length, the only kind that g++ vectorises at -O2, and a sum's order does not depend on the
 /// instruction set.
 struct Team {
   static constexpr Index lanes = 32;

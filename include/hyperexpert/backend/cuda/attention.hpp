@@ -8,7 +8,7 @@
 
 #include "hyperexpert/backend/cuda/rows.hpp"
 #include "hyperexpert/backend/cuda/tiles.hpp"
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 
 namespace hyperexpert {
 namespace detail::cuda {

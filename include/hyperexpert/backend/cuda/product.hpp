@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "hyperexpert/backend/cuda/rows.hpp"
-#include "hyperexpert/core/array_loops.hpp"
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/array_loops.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 
 namespace hyperexpert {
 namespace detail::cuda {

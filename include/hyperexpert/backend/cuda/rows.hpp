@@ -5,7 +5,7 @@
 
 #include "hyperexpert/backend/cuda/cublas_gpu.hpp"
 #include "hyperexpert/backend/cuda/team.hpp"
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 
 namespace hyperexpert {
 namespace detail::cuda {

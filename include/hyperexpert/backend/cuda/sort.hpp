@@ -7,7 +7,7 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "hyperexpert/backend/cuda/rows.hpp"
-#include "hyperexpert/core/primitives.hpp"
+#include "hyperexpert/core/kernels/primitives.hpp"
 
 namespace hyperexpert {
 namespace detail::cuda {

@@ -4,8 +4,8 @@
 // it.
 
 #include "hyperexpert/backend/cuda/rows.hpp"
-#include "hyperexpert/core/array_loops.hpp"
-#include "hyperexpert/core/sparse_products.hpp"
+#include "hyperexpert/core/kernels/array_loops.hpp"
+#include "hyperexpert/core/kernels/sparse_products.hpp"
 
 namespace hyperexpert {
 namespace detail::cuda {

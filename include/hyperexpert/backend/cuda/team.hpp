@@ -4,15 +4,15 @@
 
 namespace hyperexpert::detail::cuda {
 
-/// The team of core/launch.hpp on a GPU: the threads along a block's x axis, which are one warp or
-/// the whole block. Which it is is a run-time fact, so that a body is compiled once. Neighbouring
-/// lanes take neighbouring elements.
+/// The team of core/kernels/launch.hpp on a GPU: the threads along a block's x axis, which are one
+/// warp or the whole block. Which it is is a run-time fact, so that a body is compiled once.
+/// Neighbouring lanes take neighbouring elements.
 ///
 /// A call that writes lies between two barriers: every lane may read, outside the calls, what the
 /// last one wrote and what the next will overwrite.
 class Team {
  public:
-  static constexpr bool moves_packs = true;  // in core/array_loops.hpp
+  static constexpr bool moves_packs = true;  // in core/kernels/array_loops.hpp
 
   template <class F>
   __device__ static void for_each(Index n, const F& f) {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "hyperexpert/core/backend.hpp"
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 #include "hyperexpert/core/math.hpp"
 #include "hyperexpert/core/random.hpp"
 

@@ -1,13 +1,13 @@
 #pragma once
 
-// A team's loops over whole arrays. Unlike those of core/launch.hpp they see the pointers, so a GPU
-// lane can move a pack of 16 bytes. With one bfloat16 a lane, too few bytes are in flight to keep
-// the memory busy. Arrays that are not whole, aligned packs go an element at a time.
+// A team's loops over whole arrays. Unlike those of core/kernels/launch.hpp they see the pointers,
+// so a GPU lane can move a pack of 16 bytes. With one bfloat16 a lane, too few bytes are in flight
+// to keep the memory busy. Arrays that are not whole, aligned packs go an element at a time.
 
 #include <concepts>
 #include <cstdint>
 
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 
 namespace hyperexpert::detail {
 

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "hyperexpert/core/launch.hpp"
+#include "hyperexpert/core/kernels/launch.hpp"
 
 namespace hyperexpert::detail {
 
