@@ -32,7 +32,7 @@ plant(short_leading_dimension product "p.a.stride" "p.k - 1" "products*<float>" 
 plant(long_leading_dimension product "p.b.stride" "p.b.stride + 1" "products*<float>" "${overrun}")
 plant(row_bound rows "row < count" "row <= count" teams* "${overrun}")
 plant(tile_bound tiles "row < rows" "row <= rows" "attention*<float>" "${overrun}")
-plant(causal_bound attention "key <= query + past()" "key < query + past()" "attention*<float>"
+plant(causal_bound attention "key < op.end_key(query)" "key + 1 < op.end_key(query)" "attention*<float>"
       "${wrong_values}")
 plant(barrier team "__syncthreads()" "__syncwarp()" teams* "${wrong_values}")
 
