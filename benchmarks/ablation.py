@@ -5,39 +5,32 @@ one survey. The work folder keeps that text and the survey, so rows can be run a
 """
 
 from argparse import ArgumentParser
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 from unittest import mock
 
 import torch
-from hyperexpert.activations import Store
-from hyperexpert.budget import Surveys, widths_for
-from hyperexpert.corpus import (
-    BATCH_TOKENS,
-    Corpus,
-    Writer,
-    batches_of,
-    default_tokens,
-    forget,
-    gather,
-)
-from hyperexpert.evaluation import as_it_is, measure, with_blocks
-from hyperexpert.fitting import fit_in_order
-from hyperexpert.layouts import LAYOUTS
-from hyperexpert.options import Options
-from hyperexpert.progress import Progress
-from hyperexpert.running import running
-from hyperexpert.scripts.program import layer_list, positive, run
-from hyperexpert.shrinking import ACTIVATION_BYTES, SURVEY_BATCHES
-from hyperexpert.students import DEFAULT_MIXES, Mix, Students
-from hyperexpert.survey import pack, survey, unpack
-from hyperexpert.teacher import load_model
-from hyperexpert.text import read_documents, token_windows
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from hyperexpert.calibration.data import Calibration, default_tokens, gather
+from hyperexpert.calibration.documents import read_documents
+from hyperexpert.calibration.layouts import LAYOUTS
+from hyperexpert.calibration.windows import BATCH_TOKENS, batches_of, token_sequences
+from hyperexpert.calibration.writing import Writer
+from hyperexpert.cli.flags import layer_list, positive
+from hyperexpert.cli.main import run
+from hyperexpert.evaluation.variants import as_it_is, measure, with_blocks
+from hyperexpert.models.loading import load_model
+from hyperexpert.models.running import running
+from hyperexpert.pipeline.progress import Progress
+from hyperexpert.pipeline.workspace import Workspace
+from hyperexpert.shrinking.budget import Surveys, widths_for
+from hyperexpert.shrinking.fitting import fit_in_order
+from hyperexpert.shrinking.options import Options
+from hyperexpert.shrinking.record import Mix
+from hyperexpert.shrinking.students import DEFAULT_MIXES, Students
+from hyperexpert.shrinking.survey import SURVEY_BATCHES, pack, survey, unpack
+from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
 
@@ -70,41 +63,36 @@ class UnpromptedWriter(Writer):
         return self.start or [self.tokenizer.eos_token_id]
 
 
-def kept_in(folder: Path, name: str, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    if not (path := folder / f"{name}.safetensors").exists():
-        save_file(make(), path)
-    return load_file(path)
-
-
-def corpus_for(method: Method, writer: Writer, tokens: int) -> Corpus:
+def data_for(method: Method, writer: Writer, tokens: int) -> Calibration:
     if not method.openings:
-        unprompted = UnpromptedWriter(writer.model, writer.tokenizer, 0, writer.progress)
+        unprompted = UnpromptedWriter(writer.model, writer.tokenizer, 0, Workspace())
         with mock.patch.object(writer.tokenizer, "chat_template", None):
             return gather(unprompted, [], tokens * 25 // 24, 1)
     with mock.patch.dict(LAYOUTS, clear=not method.layouts):
         every = default_tokens(writer.model)
-        fresh = Writer(writer.model, writer.tokenizer, 0, writer.progress, writer.remember)
-        corpus = gather(fresh, [], every, 1)
-    return Corpus(corpus.training[: tokens // BATCH_TOKENS], corpus.held_out[:1])
+        fresh = Writer(writer.model, writer.tokenizer, 0, writer.job)
+        data = gather(fresh, [], every, 1)
+    return Calibration(data.training[: tokens // BATCH_TOKENS], data.held_out[:1])
 
 
 def students_by(
-    method: Method, model: PreTrainedModel, corpus: Corpus, surveys: Surveys, keep: float, seed: int
+    method: Method,
+    model: PreTrainedModel,
+    data: Calibration,
+    surveys: Surveys,
+    keep: float,
+    seed: int,
 ) -> dict[int, nn.Module]:
     if not method.sensitive:
         surveys = {
-            index: replace(
-                found,
-                sensitivity=torch.eye(len(found.sensitivity)) * found.sensitivity.diag().mean(),
-            )
+            index: replace(found, fisher=torch.eye(len(found.fisher)) * found.fisher.diag().mean())
             for index, found in surveys.items()
         }
-    widths, quiet = widths_for(surveys, keep, even=method.even), Progress(quiet=True)
+    widths, quiet = widths_for(surveys, keep, even=method.even), Workspace(Progress(quiet=True))
     mixes, options = [method.mix], Options(keep, passes=method.passes, seed=seed)
-    students = Students(model, surveys, widths, mixes, options, torch.bfloat16, quiet, forget)
-    layers, store = list(surveys), Store(ACTIVATION_BYTES)
-    fitted = fit_in_order(model, corpus, layers, students, store, quiet, in_order=method.in_order)
-    return fitted.students
+    students = Students(model, surveys, keep, widths, mixes, options, torch.bfloat16, quiet)
+    fit_in_order(model, data, students, in_order=method.in_order)
+    return dict(students.made)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -123,22 +111,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags.work.mkdir(parents=True, exist_ok=True)
     model, tokenizer = load_model(flags.model), AutoTokenizer.from_pretrained(flags.model)
     documents = read_documents([flags.text], tokenizer)
-    batches = batches_of(token_windows(documents, tokenizer, model.config, limit=8192, spread=True))
-    remember, store = partial(kept_in, flags.work), Store(ACTIVATION_BYTES)
-    progress, variants = Progress(), [as_it_is("teacher", model)]
+    windows, _ = token_sequences(documents, tokenizer, model.config, limit=8192, spread=True)
+    space, variants = Workspace(checkpoints=flags.work), [as_it_is("teacher", model)]
     with running(model):
-        writer = Writer(model, tokenizer, 0, progress, remember)
-        sample = corpus_for(Method(), writer, SURVEY_BATCHES * BATCH_TOKENS).training
+        writer = Writer(model, tokenizer, 0, space)
+        sample = data_for(Method(), writer, SURVEY_BATCHES * BATCH_TOKENS).training
         every = range(model.config.get_text_config().num_hidden_layers)
-        packed = remember("survey", lambda: pack(survey(model, sample, every, store, 0, progress)))
+        packed = space.cached("survey", lambda: pack(survey(model, sample, every, 0, space)))
         surveys = {index: unpack(packed, index) for index in flags.layers}
         for name, seed in product(flags.rows, range(flags.seeds)):
-            corpus = corpus_for(ROWS[name], writer, flags.tokens)
-            students = students_by(ROWS[name], model, corpus, surveys, flags.keep, seed)
+            data = data_for(ROWS[name], writer, flags.tokens)
+            students = students_by(ROWS[name], model, data, surveys, flags.keep, seed)
             variants.append(with_blocks(name, variants[0], students))
-            progress.say(f"fitted {name}")
-        for row in measure(variants, batches, store, progress)[1:]:
-            print(f"{row['name']:<24} {row['kl']:.4f} {row['parameters']:>14,}")
+            space.progress.say(f"fitted {name}")
+        for row in measure(variants, batches_of(windows), space)[1:]:
+            print(f"{row.name:<24} {row.kl:.4f} {row.parameters:>14,}")
 
 
 if __name__ == "__main__":

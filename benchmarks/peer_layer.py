@@ -1,7 +1,7 @@
 """What the engine does to a dense layer in `shrink`, in plain PyTorch: the twin for students.py."""
 
 import torch
-from hyperexpert.block import Block
+from hyperexpert.runtime.block import Block
 from torch import Tensor
 
 BATCH, RIDGE = 512, 0.01

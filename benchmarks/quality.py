@@ -10,21 +10,22 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from ablation import Method, corpus_for, kept_in
-from hyperexpert.activations import Store
-from hyperexpert.baselines import make_baselines
-from hyperexpert.card import total
-from hyperexpert.corpus import Writer, count_tokens
-from hyperexpert.evaluation import as_it_is, measure, text_batches, with_blocks
-from hyperexpert.output import read_record
-from hyperexpert.progress import Progress
-from hyperexpert.running import cast_parameters, running
-from hyperexpert.sampling import continuations
-from hyperexpert.scripts.program import positive, run
-from hyperexpert.shrinking import ACTIVATION_BYTES
-from hyperexpert.teacher import load_model
-from hyperexpert.text import read_documents, tokenize
-from hyperexpert.weights import read_block
+from ablation import Method, data_for
+from hyperexpert.calibration.documents import read_documents
+from hyperexpert.calibration.sampling import continuations
+from hyperexpert.calibration.windows import count_tokens, tokenize
+from hyperexpert.calibration.writing import Writer
+from hyperexpert.cli.flags import positive
+from hyperexpert.cli.main import run
+from hyperexpert.evaluation.baselines import make_baselines
+from hyperexpert.evaluation.comparison import text_batches
+from hyperexpert.evaluation.variants import as_it_is, measure, with_blocks
+from hyperexpert.models.loading import load_model
+from hyperexpert.models.running import cast_parameters, running
+from hyperexpert.models.weights import read_block
+from hyperexpert.output.record import read_record
+from hyperexpert.pipeline.progress import Progress
+from hyperexpert.pipeline.workspace import Workspace
 from torch import Tensor, nn
 from transformers import AutoTokenizer
 
@@ -72,17 +73,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     flags.work.mkdir(parents=True, exist_ok=True)
     model, tokenizer = load_model(flags.teacher), AutoTokenizer.from_pretrained(flags.teacher)
-    store, progress = Store(ACTIVATION_BYTES), Progress(quiet=True)
+    space = Workspace(Progress(quiet=True), checkpoints=flags.work)
     variants = [teacher := as_it_is("teacher", model)]
     with running(model):
-        writer = Writer(model, tokenizer, 0, progress, partial(kept_in, flags.work))
-        sample = corpus_for(Method(), writer, CALIBRATION_TOKENS).training
+        writer = Writer(model, tokenizer, 0, space)
+        sample = data_for(Method(), writer, CALIBRATION_TOKENS).training
         for folder in flags.folders:
             record, shrunk = read_record(folder), load_model(folder)
-            layers = record["options"]["layers"]
+            if not record:
+                raise ValueError(f"{folder} was not written by hyperexpert shrink")
+            layers = [layer.layer for layer in record.layers]
             cast_parameters(shrunk, model.dtype)
-            keep = total(record, "student", "parameters") / total(record, "teacher", "parameters")
-            made = make_baselines(model, sample, layers, keep, store, progress, from_scratch=False)
+            made = make_baselines(model, sample, layers, record.kept(), space, from_scratch=False)
             own: dict[int, nn.Module] = {index: read_block(shrunk, index) for index in layers}
             rows = {str(folder): own}
             rows |= {f"  {name}": made[name] for name in made if name.startswith(BASELINES)}
@@ -95,9 +97,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             texts["chat"] = chats(writer)
         for name, batches in texts.items():
             print(f"{name}, {count_tokens(batches):,} tokens: KL, top-1, cross-entropy")
-            for row in measure(variants, batches, store, progress):
-                figures = (f"{row[key]:.4f}" for key in ("kl", "top1_agreement", "cross_entropy"))
-                print(f"  {row['name']:<42}", *figures, f"{row['parameters']:,}", flush=True)
+            for row in measure(variants, batches, space):
+                figures = (f"{x:.4f}" for x in (row.kl, row.top1_agreement, row.cross_entropy))
+                print(f"  {row.name:<42}", *figures, f"{row.parameters:,}", flush=True)
 
 
 if __name__ == "__main__":

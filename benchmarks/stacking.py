@@ -15,10 +15,11 @@ from pathlib import Path
 import matplotlib
 import torch
 from huggingface_hub import snapshot_download
-from hyperexpert.running import running
-from hyperexpert.scripts.program import positive, run
-from hyperexpert.teacher import load_model, start_tokens
-from hyperexpert.text import tokenize
+from hyperexpert.calibration.windows import start_tokens, tokenize
+from hyperexpert.cli.flags import positive
+from hyperexpert.cli.main import run
+from hyperexpert.models.loading import load_model
+from hyperexpert.models.running import running
 from matplotlib.figure import Figure
 from torch.nn import functional
 from transformers import AutoTokenizer

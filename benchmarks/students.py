@@ -14,17 +14,18 @@ from unittest import mock
 
 import torch
 from hyperexpert import _engine
-from hyperexpert.block import Block, Form
-from hyperexpert.engine import Engine, weights_of
-from hyperexpert.hyper_expert import GemmaHyperExpert
-from hyperexpert.scripts.program import positive, run
+from hyperexpert.cli.flags import positive
+from hyperexpert.cli.main import run
+from hyperexpert.engine.fitting import Engine, weights_of
+from hyperexpert.runtime.block import Block, Form
+from hyperexpert.runtime.hyper_expert import GemmaHyperExpert
 from peer import WARM_UP_ITERATIONS, PerTokenExpert, peak_bytes, time_iterations
 from peer_layer import fit_layer, predicted_kl
 from torch import Tensor, nn
 from torch.nn import functional
 
 STEPS_IN_A_PASS = 20  # With fewer than 16, `refine` takes smaller batches.
-WITHOUT_ENGINE = mock.patch("hyperexpert.block.linear", functional.linear)
+WITHOUT_ENGINE = mock.patch("hyperexpert.runtime.block.linear", functional.linear)
 
 
 def random_block(flags: Namespace) -> Block:
@@ -71,8 +72,9 @@ def student_step(flags: Namespace) -> list[float]:
         if len(moments) > 2 and moments[-1] - moments[0] > flags.seconds:
             raise TimeoutError
 
+    endless = _engine.RefineOptions(passes=1000)
     with suppress(TimeoutError):
-        layer_of(block, STEPS_IN_A_PASS * flags.tokens).refine(weights_of(block), 1000, 0, note)
+        layer_of(block, STEPS_IN_A_PASS * flags.tokens).refine(weights_of(block), endless, note)
     return [end - start for start, end in pairwise(moments)]
 
 
@@ -107,7 +109,7 @@ def whole_layer(flags: Namespace) -> list[float]:
                 fit_layer(block, x, y, sensitivity, width)
         else:
             layer = Engine().layer(block, _engine.cache_of(x, y), sensitivity)
-            layer.refine(layer.narrowed([width]), 2, 0, lambda *_: None)
+            layer.refine(layer.narrowed([width]), _engine.RefineOptions(passes=2), lambda *_: None)
         return time.perf_counter() - start
 
     return [seconds(), seconds()]

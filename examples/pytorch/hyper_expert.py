@@ -1,1 +1,1 @@
-../../python/hyperexpert/hyper_expert.py
+../../python/hyperexpert/runtime/hyper_expert.py

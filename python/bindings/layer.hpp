@@ -6,7 +6,6 @@
 #include <functional>
 #include <optional>
 #include <string_view>
-#include <tuple>
 #include <utility>
 
 #include "arrays.hpp"
@@ -81,19 +80,15 @@ class Layer {
     return arrays_of(neurons_.narrowed(widths).tensors());
   }
 
-  Arrays within_budget(Index parameters, Index multiple, double generator_share, Index rank,
-                       double base_share, std::uint64_t seed) {
-    const hx::StudentSize size{parameters, multiple, generator_share, rank, base_share, seed};
+  Arrays within_budget(const hx::StudentSize& size) {
     return arrays_of(hx::within_budget(neurons_, costs(), size).tensors());
   }
 
-  std::tuple<double, double, double> refine(const Arrays& student, double passes,
-                                            std::uint64_t seed, const Progress& progress) const {
+  hx::Refined refine(const Arrays& student, const hx::RefineOptions& options,
+                     const Progress& progress) const {
     Index steps = 0;
-    const hx::RefineOptions options{.passes = passes, .seed = seed};
     const hx::HyperBlock<B, float> block(teacher_.block.form, views<B>(student));
-    const hx::Refined kl = hx::refine(block, cache_, loss_, options, reporting(progress, steps));
-    return {kl.without, kl.before, kl.after};
+    return hx::refine(block, cache_, loss_, options, reporting(progress, steps));
   }
 
  private:
@@ -122,7 +117,7 @@ void bind_layer(nb::module_& engine) {
       .def("costs", &Layer<B>::costs, nb::rv_policy::copy)
       .def("narrowed", &Layer<B>::narrowed)
       .def("within_budget", &Layer<B>::within_budget)
-      .def("refine", &Layer<B>::refine, arg("student").noconvert(), arg("passes"), arg("seed"),
+      .def("refine", &Layer<B>::refine, arg("student").noconvert(), arg("options"),
            arg("progress"));
   engine.def("set_threads", hx::set_cpu_threads);
 }

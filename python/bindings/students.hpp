@@ -10,16 +10,11 @@
 namespace bindings {
 
 /// A GemmaHyperExpert from scratch, by distill's recipe: its tensors, and its held-out errors.
-inline std::pair<ArraysOn<Cpu>, std::string> distill(const hx::Cache& cache, std::optional<Index> c,
-                                                     Index r, std::optional<Index> b,
-                                                     std::optional<Index> parameters, Index steps,
-                                                     Index batch, std::optional<double> lr,
-                                                     std::uint64_t seed, bool normalize,
+inline std::pair<ArraysOn<Cpu>, std::string> distill(const hx::Cache& cache,
+                                                     const hx::DistillOptions& options,
+                                                     std::optional<Index> parameters,
                                                      const Progress& progress) {
-  const auto list = [](std::optional<Index> size) {
-    return size ? std::vector{*size} : std::vector<Index>{};
-  };
-  const hx::DistillOptions options{list(c), {r}, list(b), steps, batch, lr, seed, normalize};
+  Index steps = 0;
   hx::detail::check_options(options, hx::DType::fp32);
   const auto sizes = parameters ? hx::detail::sizes_within(cache.width(), *parameters, options)
                                 : hx::detail::size_grid(cache.width(), options).front();
@@ -31,18 +26,63 @@ inline std::pair<ArraysOn<Cpu>, std::string> distill(const hx::Cache& cache, std
           hx::Record(errors).dump()};
 }
 
+/// The x and y of some rows, each [rows, d].
+inline std::pair<Array, Array> read_rows(const hx::Cache& cache, const std::vector<Index>& rows) {
+  hx::CacheReader reader(cache);
+  const auto pairs = reader.read_on<Cpu>(rows);
+  return {array_of(pairs.x.clone()), array_of(pairs.y.clone())};
+}
+
+/// A struct of options. Python sets its fields by keyword, and the others keep their defaults.
+template <class Options>
+nb::class_<Options> bind_options(nb::module_& module, const char* name) {
+  const auto construct = [](nb::pointer_and_handle<Options> self, const nb::kwargs& fields) {
+    new (self.p) Options{};
+    nb::inst_mark_ready(self.h);
+    for (const auto& [field, value] : fields) nb::setattr(self.h, field, value);
+  };
+  return nb::class_<Options>(module, name).def("__init__", construct);
+}
+
 inline void bind_students(nb::module_& module) {
   using nb::arg;
-  nb::class_<hx::Cache>(module, "Cache").def(nb::init<std::filesystem::path>());
+  bind_options<hx::StudentSize>(module, "StudentSize")
+      .def_rw("parameters", &hx::StudentSize::parameters)
+      .def_rw("multiple", &hx::StudentSize::multiple)
+      .def_rw("generator_share", &hx::StudentSize::generator_share)
+      .def_rw("rank", &hx::StudentSize::rank)
+      .def_rw("base_share", &hx::StudentSize::base_share)
+      .def_rw("seed", &hx::StudentSize::seed);
+  bind_options<hx::RefineOptions>(module, "RefineOptions")
+      .def_rw("passes", &hx::RefineOptions::passes)
+      .def_rw("seed", &hx::RefineOptions::seed);
+  bind_options<hx::DistillOptions>(module, "DistillOptions")
+      .def_rw("c", &hx::DistillOptions::c)
+      .def_rw("r", &hx::DistillOptions::r)
+      .def_rw("b", &hx::DistillOptions::b)
+      .def_rw("steps", &hx::DistillOptions::steps)
+      .def_rw("batch", &hx::DistillOptions::batch)
+      .def_rw("lr", &hx::DistillOptions::lr, arg().none())
+      .def_rw("seed", &hx::DistillOptions::seed)
+      .def_rw("normalize", &hx::DistillOptions::normalize);
+  nb::class_<hx::Refined>(module, "Refined")
+      .def_ro("before", &hx::Refined::before)
+      .def_ro("after", &hx::Refined::after);
+  nb::class_<hx::Cache>(module, "Cache").def("read", read_rows);
+  module.def(
+      "open_cache",
+      [](const std::filesystem::path& folder, bool uint16_is_bf16) {
+        return hx::Cache(folder, {.uint16_is_bfloat16 = uint16_is_bf16});
+      },
+      arg("folder"), arg("uint16_is_bf16") = false);
   nb::class_<hx::WidthCosts>(module, "WidthCosts")
       .def(nb::init<std::vector<double>, Index, bool>())
       .def_ro("kl", &hx::WidthCosts::kl)
       .def_ro("per_neuron", &hx::WidthCosts::per_neuron)
       .def_ro("removable", &hx::WidthCosts::removable);
   module.def("share_widths", hx::share_widths);
-  module.def("distill", distill, arg("cache"), arg("c").none(), arg("r"), arg("b").none(),
-             arg("parameters").none(), arg("steps"), arg("batch"), arg("lr").none(), arg("seed"),
-             arg("normalize"), arg("progress"));
+  module.def("distill", distill, arg("cache"), arg("options"), arg("parameters").none(),
+             arg("progress"));
 }
 
 }  // namespace bindings

@@ -1,37 +1,17 @@
-"""Shrinks the feed-forward blocks of language models.
+"""Shrinks the feed-forward blocks of language models. docs/architecture.md maps the package."""
 
-The names here load on first use, so that the modules which need no compiled engine work without it.
-"""
+from .distilling.splicing import splice
+from .engine.fitting import distill
+from .folder import load_folder, make_saveable
+from .healing.training import heal
+from .models.loading import load_model
+from .models.portable import make_portable
+from .models.weights import read_block
+from .runtime.block import Block, Form
+from .runtime.families import Family, register_family
+from .runtime.layers import replace_block
+from .shrinking.method import shrink
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .engine import distill
-    from .families import Family, register_family
-    from .folder import load_folder
-    from .healing import heal
-    from .shrinking import shrink
-    from .splicing import splice
-
-__all__ = ["Family", "distill", "heal", "load_folder", "register_family", "shrink", "splice"]
-
-_HOMES = {
-    "Family": "families",
-    "distill": "engine",
-    "heal": "healing",
-    "load_folder": "folder",
-    "register_family": "families",
-    "shrink": "shrinking",
-    "splice": "splicing",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'hyperexpert' has no attribute '{name}'")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__ = ["distill", "heal", "load_folder", "load_model", "shrink", "splice"]
+__all__ += ["Block", "Form", "make_portable", "make_saveable", "read_block", "replace_block"]
+__all__ += ["Family", "register_family"]

@@ -1,3 +1,3 @@
-from .command import run
+from .cli.main import run
 
 run()

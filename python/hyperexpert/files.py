@@ -8,22 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .hyper_expert import atomic_path, save_tensors, sync
-
-__all__ = [
-    "UNFINISHED",
-    "atomic_path",
-    "check_finished",
-    "check_room",
-    "folder_lock",
-    "free_bytes",
-    "layer_folders",
-    "save_tensors",
-    "save_text",
-    "size_text",
-    "sync",
-    "visible",
-]
+from .runtime.hyper_expert import atomic_path
 
 UNFINISHED = ".unfinished"  # Lies at the top of a folder while its files are of two runs.
 

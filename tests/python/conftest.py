@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers as hf
-from hyperexpert.families import FAMILIES
+from hyperexpert.runtime.families import FAMILIES
 from tiny import LAYOUTS, save_teacher, tiny_model
 
 pytest.register_assert_rewrite("distill_runs")

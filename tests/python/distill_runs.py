@@ -7,9 +7,10 @@ import shutil
 import subprocess
 import time
 
-import check_expert
 import pytest
 import torch
+from hyperexpert.distilling import check
+from hyperexpert.distilling.runs import read_result
 from safetensors.torch import load_file, save_file
 from test_distill import DISTILL
 
@@ -84,10 +85,10 @@ def contents(folder):
 
 def checked_result(cache, out, models=None, tolerance=1e-4):
     """The result, once PyTorch has found its figures in each model's file."""
-    result = check_expert.read_result(out)
+    result = read_result(out)
     for name, folder in (models or {"expert": out}).items():
         file = folder / "expert.safetensors"
-        figures = check_expert.measure(cache, file, result["held_out_rows"])
+        figures = check.measure(cache, file, result["held_out_rows"])
         assert figures == pytest.approx({key: result[name][key] for key in figures}, tolerance)
     return result
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from hyperexpert.block import Block, Form
-from hyperexpert.weights import read_block
+from hyperexpert.models.weights import read_block
+from hyperexpert.runtime.block import Block, Form
 from tiny import WIDTH, halved, tiny_model
 from torch.nn import functional
 from torch.testing import assert_close

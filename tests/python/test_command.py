@@ -8,16 +8,16 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-import hyperexpert.output
 import pytest
 import torch
 import transformers as hf
-from hyperexpert import job
-from hyperexpert.command import main
+from hyperexpert.cli.main import main
+from hyperexpert.evaluation.quantization import rounded
 from hyperexpert.files import folder_lock
 from hyperexpert.folder import load_folder
-from hyperexpert.room import Room
-from hyperexpert.rounding import rounded
+from hyperexpert.output import folder as output
+from hyperexpert.pipeline import workspace
+from hyperexpert.pipeline.memory import MemoryPlan
 from tiny import ROOT, save_teacher, tiny_model
 
 TEMPLATE = (
@@ -105,7 +105,7 @@ def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path, monkeypa
     subprocess.run([sys.executable, "-I", "-c", STRANGER], cwd=tmp_path, check=True)
     ids, logits = torch.load(tmp_path / "answer.pt")
     torch.testing.assert_close(load_folder(out)(ids).logits, logits)
-    monkeypatch.setattr("hyperexpert.block.linear", torch.nn.functional.linear)
+    monkeypatch.setattr("hyperexpert.runtime.block.linear", torch.nn.functional.linear)
     assert torch.equal(load_folder(out)(ids).logits, logits)
     assert weights(tmp_path / "again") == weights(out)
 
@@ -169,7 +169,8 @@ def test_text_may_be_a_folder_of_plain_files_and_chats(teacher, finished, text, 
 
 
 def test_activations_on_disk_give_the_same_bits(teacher, finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "room_to_shrink", lambda *_: Room(on_disk=False, activations=0))
+    plan = MemoryPlan(on_disk=False, activations=0)
+    monkeypatch.setattr("hyperexpert.cli.shrink.plan_shrinking", lambda *_: plan)
     shrink(teacher, tmp_path)
     assert weights(tmp_path) == weights(finished)
 
@@ -258,15 +259,15 @@ def test_after_any_history_a_folder_is_one_whole_run_or_refused(
 
         return call
 
-    for name in ("save_tensors", "save_text", "sync"):
-        monkeypatch.setattr(hyperexpert.output, name, mortal(getattr(hyperexpert.output, name)))
+    for module, name in ((workspace, "save_tensors"), (output, "save_text"), (output, "sync")):
+        monkeypatch.setattr(module, name, mortal(getattr(module, name)))
     monkeypatch.setattr(shutil, "rmtree", mortal(shutil.rmtree))
     for _ in range(8):
         keep, left[0] = pick.choice([0.5, 0.7]), pick.randint(1, 30)
         if pick.random() < 0.2:
             (out / "model.safetensors").unlink(missing_ok=True)
         try:
-            shrink(teacher, out, "--keep", keep, pick.choice(["--resume", "--overwrite"]))
+            shrink(teacher, out, "--keep", keep, *pick.choice([[], ["--overwrite"]]))
             assert weights(out) == whole[keep]
         except Killed:
             pass

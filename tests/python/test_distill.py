@@ -5,13 +5,16 @@ import os
 import subprocess
 from pathlib import Path
 
-import capture
-import check_expert
 import numpy as np
 import pytest
 import torch
+from hyperexpert.cli.main import main
+from hyperexpert.distilling import check
+from hyperexpert.distilling.capture import capture
+from hyperexpert.distilling.runs import read_result
+from hyperexpert.distilling.splicing import splice
+from hyperexpert.runtime.hyper_expert import load_expert
 from safetensors.torch import save_file
-from splice import splice
 from tiny import LAYERS, ROOT, WIDTH, read_cache, save_teacher, tiny_model, write_expert
 
 DISTILL = Path(os.environ.get("HYPEREXPERT_EXAMPLES", ROOT / "build/release/examples"), "distill")
@@ -24,21 +27,21 @@ def test_pytorch_finds_the_errors_that_distill_reports(name, text, tmp_path, opt
     model = tiny_model(name)
     cache, out = tmp_path / "cache", tmp_path / "experts"
     teacher = save_teacher(model, tmp_path / "teacher")
-    capture.main(["--model", teacher, "--text", str(text), "--out", str(cache)])
+    main(["capture", "--model", teacher, "--text", str(text), "--out", str(cache)])
     sizes = ["--c", "8", "--r", "2", "--b", "8", "--steps", "20"]
     subprocess.run([DISTILL, "--cache", cache, "--out", out, *sizes, *options], check=True)
 
     for layer in (f"layer_{index}" for index in range(LAYERS)):
-        result = check_expert.read_result(out / layer)
+        result = read_result(out / layer)
         expert_file = out / layer / "expert.safetensors"
-        figures = check_expert.measure(cache / layer, expert_file, result["held_out_rows"])
+        figures = check.measure(cache / layer, expert_file, result["held_out_rows"])
         assert figures == pytest.approx({name: result["expert"][name] for name in figures}, 1e-4)
         assert figures["pooled"] != pytest.approx(1, 1e-3), "the expert is still the identity"
 
     splice(model, out)
-    capture.capture(model, [torch.arange(2, 22)[None]], [0], tmp_path / "spliced")
+    capture(model, [torch.arange(2, 22)[None]], [0], tmp_path / "spliced")
     x, y, _ = read_cache(tmp_path / "spliced/layer_0")
-    torch.testing.assert_close(y, check_expert.load_expert(out / "layer_0/expert.safetensors")(x))
+    torch.testing.assert_close(y, load_expert(out / "layer_0/expert.safetensors")(x))
 
 
 def npy_pair(convert, names="xy"):
@@ -78,7 +81,7 @@ CACHES = {
 
 @pytest.mark.skipif(not DISTILL.exists(), reason=f"{DISTILL} is not built")
 @pytest.mark.parametrize("kind", CACHES)
-def test_check_expert_reads_every_cache_that_distill_does(tmp_path, kind, capsys):
+def test_the_check_reads_every_cache_that_distill_does(tmp_path, kind, capsys):
     torch.manual_seed(0)
     (tmp_path / "cache/layer_07").mkdir(parents=True)
     x = torch.randn(200, WIDTH)
@@ -86,12 +89,12 @@ def test_check_expert_reads_every_cache_that_distill_does(tmp_path, kind, capsys
     flags = ["--cache", str(tmp_path / "cache"), "--out", str(tmp_path / "out")]
     flags += ["--uint16-is-bf16"] * kind.endswith("uint16")
     subprocess.run([DISTILL, *flags, "--steps", "5"], check=True)
-    check_expert.main(flags)
+    main(["evaluate", flags[3], *flags[:2], *flags[4:]])
     assert len(capsys.readouterr().out.splitlines()) == 4
 
 
 @pytest.mark.parametrize("layout", ["layers", "one cache", "npy"])
-def test_check_expert_accepts_right_figures_and_refuses_wrong_ones(tmp_path, layout):
+def test_the_check_accepts_right_figures_and_refuses_wrong_ones(tmp_path, layout):
     torch.manual_seed(0)
     cache, out = tmp_path / "cache/layer_0", tmp_path / "out/layer_0"
     expert = write_expert(out.parent, 0)
@@ -119,8 +122,8 @@ def test_check_expert_accepts_right_figures_and_refuses_wrong_ones(tmp_path, lay
     flags = ["--cache", str(folders[0]), "--out", str(folders[1])]
 
     (out / "metrics.jsonl").write_text(json.dumps(result) + "\n")
-    check_expert.main(flags)
+    main(["evaluate", flags[3], *flags[:2], *flags[4:]])
     figures["median"] *= 1.01
     (out / "metrics.jsonl").write_text(json.dumps(result) + "\n")
     with pytest.raises(ValueError, match=r"differs by more than 0\.001: median of"):
-        check_expert.main(flags)
+        main(["evaluate", flags[3], *flags[:2], *flags[4:]])

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 import torch
-from check_expert import read_result
 from distill_runs import SMALL, block, distill, interrupt, logged_step, write_cache
+from hyperexpert.distilling.runs import read_result
 from safetensors.torch import load_file, save_file
 from test_distill import DISTILL
 from torch.nn.functional import gelu

@@ -7,7 +7,6 @@ import resource
 import signal
 from xml.etree import ElementTree
 
-import check_expert
 import numpy as np
 import pytest
 import torch
@@ -24,6 +23,8 @@ from distill_runs import (
     logged_step,
     write_cache,
 )
+from hyperexpert.distilling.runs import read_result
+from hyperexpert.runtime.hyper_expert import load_expert
 from safetensors.torch import load_file
 from test_distill import DISTILL
 
@@ -70,7 +71,7 @@ def test_huge_tokens_that_are_all_different_do_not_explode(tmp_path, out):
     x[186], y[186] = 100 * x[186], y[186] + 99 * x[186]  # One that is held out.
     cache = write_cache(tmp_path / "cache", x, y)
     assert "--normalize" in distill(cache, out, "--steps 600 --batch 256")
-    result = check_expert.read_result(out)
+    result = read_result(out)
     assert result["held_out_rows"][0] == [169, 187]
     assert result["expert"]["median"] < result["linear"]["median"] / 2
     assert result["expert"]["rel_mse"] < 1, "the error is larger than the token itself"
@@ -82,7 +83,7 @@ def test_huge_tokens_leave_the_others_error_small(tmp_path, out, every):
     y[5::every] += 99 * x[5::every]
     x[5::every] *= 100
     distill(write_cache(tmp_path / "cache", x, y), out, "--steps 600 --batch 256")
-    assert check_expert.read_result(out)["expert"]["median"] < 1e-3
+    assert read_result(out)["expert"]["median"] < 1e-3
 
 
 def test_a_few_hundred_tokens_in_npy_files_and_twenty_steps(tmp_path, out):
@@ -99,8 +100,8 @@ def test_a_few_hundred_tokens_in_npy_files_and_twenty_steps(tmp_path, out):
 def test_a_block_that_changes_nothing_gives_the_identity(tmp_path, out):
     x, _ = block(200)
     distill(write_cache(tmp_path / "cache", x, x), out, "--steps 20 --baseline")
-    assert torch.equal(check_expert.load_expert(out / "expert.safetensors")(x), x)
-    result = check_expert.read_result(out)
+    assert torch.equal(load_expert(out / "expert.safetensors")(x), x)
+    result = read_result(out)
     assert {result[model]["pooled"] for model in ("expert", "identity", "linear")} == {0}
 
 
@@ -191,7 +192,7 @@ def test_bad_flags_are_refused_before_any_work(layers, out, flags, error):
 
 def test_numbers_are_decimal_and_paths_not_empty(cache, out):
     distill(cache, out, "--c 010 --r +2 --steps 09")
-    result = check_expert.read_result(out)
+    result = read_result(out)
     assert (result["expert"]["c"], result["settings"]["--steps"]) == (10, "9")
     distill(cache, "", "", error="--out: must not be empty")
 

@@ -1,17 +1,28 @@
-import evaluate
+"""hyperexpert evaluate, on a folder of experts."""
+
+import json
+
 import pytest
 from hyper_expert import save_expert
-from splice import splice
+from hyperexpert import splice
+from hyperexpert.cli.main import main
 from tiny import WIDTH, encode, note_origin, tiny_model, write_expert
 
 
-def read_table(output):
-    """The four figures of each row, by its name."""
-    rows = (line.replace(",", "").rsplit(maxsplit=4) for line in output.splitlines()[2:])
-    return {name: [float(figure) for figure in figures] for name, *figures in rows}
+@pytest.fixture
+def evaluate(teacher_flags, tmp_path, capsys):
+    def run(*flags):
+        """The rows by name."""
+        capsys.readouterr()
+        given = [str(tmp_path / "experts"), "--teacher", *teacher_flags[1:], "--json", *flags]
+        main(["evaluate", *given])
+        found = json.loads(capsys.readouterr().out)
+        return {row["name"]: row for row in (found["teacher"], found, *found["baselines"])}
+
+    return run
 
 
-def test_rows_are_the_losses_of_spliced_models(teacher_flags, text, tmp_path, capsys):
+def test_rows_are_the_losses_of_spliced_models(evaluate, text, tmp_path):
     experts = tmp_path / "experts"
     expert = write_expert(experts, 2)
     models = {
@@ -26,64 +37,47 @@ def test_rows_are_the_losses_of_spliced_models(teacher_flags, text, tmp_path, ca
         for parameter in models["blocks removed"].transformer.h[layer].mlp.c_proj.parameters():
             parameter.zero_()
 
-    evaluate.main([*teacher_flags, "--experts", str(experts), "--context", "25"])
-    table = read_table(capsys.readouterr().out)
-    assert list(table) == ["teacher", "layer 0 replaced", *list(models)[1:]]
+    table = evaluate("--context", "25")
+    assert table.keys() == models.keys() | {"layer 0 replaced"}
     held_out = encode(text.read_text()[900:]).view(4, 25)
-    losses = {name: model(held_out, labels=held_out).loss.item() for name, model in models.items()}
-    for name, loss in losses.items():
-        assert table[name][:2] == pytest.approx([loss, loss - losses["teacher"]], abs=1e-4)
+    for name, model in models.items():
+        loss = model(held_out, labels=held_out).loss.item()
+        assert table[name]["cross_entropy"] == pytest.approx(loss, abs=1e-4)
     block = 2 * WIDTH + 8 * WIDTH**2 + 5 * WIDTH
     removed = models["teacher"].num_parameters() - 2 * block
+    assert table["blocks removed"]["parameters"] == removed
     replaced = removed + 2 * sum(parameter.numel() for parameter in expert.parameters())
-    assert table["blocks removed"][2:] == [removed, removed]
-    assert table["all replaced"][2:] == [replaced, replaced]
+    assert table["all replaced"]["parameters"] == replaced
+    one = evaluate("--context", "25", "--layers", "2")
+    assert one["all replaced"]["kl"] == table["layer 2 replaced"]["kl"]
+    with pytest.raises(ValueError, match="no expert for layer 1"):
+        evaluate("--layers", "1")
 
 
-@pytest.mark.parametrize(
-    ("options", "heading"),
-    [(["--tokens", "33"], "33 tokens from the last"), (["--whole-text"], "1,000 tokens from all")],
-)
-def test_without_experts_there_are_two_rows(teacher_flags, capsys, options, heading):
-    evaluate.main([*teacher_flags, *options])
-    output = capsys.readouterr().out
-    assert output.startswith(heading)
-    assert list(read_table(output)) == ["teacher", "blocks removed"]
+@pytest.mark.parametrize(("flags", "tokens"), [([], 100), (["--whole-text"], 1000)])
+def test_the_text_that_capture_reads_is_left_out(evaluate, tmp_path, flags, tokens):
+    write_expert(tmp_path / "experts", 1)
+    assert evaluate(*flags)["all replaced"]["tokens"] == tokens
 
 
-def test_a_loss_that_is_not_finite_is_an_error(teacher_flags, tmp_path, capsys):
+def test_experts_stand_beside_baselines_on_the_teachers_own_text(teacher_flags, tmp_path, capsys):
+    write_expert(tmp_path, 1)
+    flags = ["--teacher", teacher_flags[1], "--baselines", "--tokens", "256"]
+    main(["evaluate", str(tmp_path), *flags])
+    assert "activation-aware pruning" in capsys.readouterr().out
+
+
+def test_a_loss_that_is_not_finite_is_an_error(evaluate, tmp_path):
     expert = write_expert(tmp_path / "experts", 1)
     expert.g_v.weight.data.fill_(3e38)
     save_expert(tmp_path / "experts/layer_1/expert.safetensors", expert)
-    with pytest.raises(ValueError, match="cross-entropy of 'layer 1 replaced' is not finite"):
-        evaluate.main([*teacher_flags, "--experts", str(tmp_path / "experts")])
-    assert list(read_table(capsys.readouterr().out)) == ["teacher"]
+    with pytest.raises(ValueError, match="not finite"):
+        evaluate()
 
 
-def test_another_models_experts_need_a_flag(teacher_flags, tmp_path, capsys):
+def test_another_models_experts_need_a_flag(evaluate, tmp_path):
     write_expert(tmp_path / "experts", 1)
     note_origin(tmp_path / "experts", 1, teacher="0123")
-    flags = [*teacher_flags, "--experts", str(tmp_path / "experts")]
     with pytest.raises(ValueError, match="made from another model"):
-        evaluate.main(flags)
-    evaluate.main([*flags, "--any-teacher"])
-    assert "all replaced" in read_table(capsys.readouterr().out)
-
-
-@pytest.mark.parametrize(
-    ("name", "routed_layers", "hidden"),
-    [
-        ("llama", 0, 0),
-        ("mixtral", 3, 24),
-        ("gemma4", 3, 8),
-        ("gpt-neox", 0, 0),
-        ("granitemoe", 3, 24),
-        ("qwen2-moe", 3, 8),
-        ("qwen3-moe", 2, 8),
-    ],
-)
-def test_a_token_uses_two_of_four_routed_experts(name, routed_layers, hidden):
-    model = tiny_model(name)
-    stored = model.num_parameters()
-    unvisited = routed_layers * 2 * 3 * WIDTH * hidden
-    assert evaluate.parameter_counts(model) == (stored, stored - unvisited)
+        evaluate()
+    assert "all replaced" in evaluate("--any-teacher")

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers as hf
-from hyperexpert.block import Block
-from hyperexpert.check import check_family
-from hyperexpert.families import FAMILIES, Family, decoder_layers, family_of, load_families
-from hyperexpert.layers import replace_block, tap
-from hyperexpert.portable import make_portable, renumbered
-from hyperexpert.weights import read_block, write_block
+from hyperexpert.models.check import check_family
+from hyperexpert.models.portable import make_portable, renumbered
+from hyperexpert.models.weights import read_block, write_block
+from hyperexpert.runtime.block import Block
+from hyperexpert.runtime.families import FAMILIES, Family, decoder_layers, family_of, load_families
+from hyperexpert.runtime.layers import replace_block, tap
 from tiny import COMMON, CONFIGS, LAYERS, LLAMA, WIDTH, OwnBlock, halved, tiny_model
 from torch.testing import assert_close
 

@@ -9,14 +9,14 @@ import sys
 import pytest
 import torch
 import transformers as hf
-from hyperexpert.block import Block
-from hyperexpert.check import check_family
-from hyperexpert.families import FAMILIES, Family
-from hyperexpert.folder import empty_model, load_folder, make_saveable, save_description
-from hyperexpert.layers import replace_block
-from hyperexpert.portable import make_portable
-from hyperexpert.splicing import splice
-from hyperexpert.weights import read_block
+from hyperexpert.distilling.splicing import splice
+from hyperexpert.folder import load_folder, make_saveable
+from hyperexpert.models.check import check_family
+from hyperexpert.models.portable import make_portable
+from hyperexpert.models.weights import read_block
+from hyperexpert.runtime.block import Block
+from hyperexpert.runtime.families import FAMILIES, Family
+from hyperexpert.runtime.layers import replace_block
 from safetensors.torch import load_file, save_file
 from tiny import CONFIGS, LAYERS, LLAMA, WIDTH, halved, save_teacher, tiny_model, write_expert
 from torch.testing import assert_close
@@ -188,12 +188,3 @@ def test_a_copy_of_a_model_saves_itself(ids, tmp_path, clone):
     replace_block(other, 2, halved(read_block(other, 2)))
     other.save_pretrained(tmp_path / "model")
     assert_close(load_folder(tmp_path / "model")(ids).logits, other(ids).logits)
-
-
-def test_a_description_alone_gives_the_models_shapes(folder, tmp_path):
-    empty, loaded = empty_model(folder), load_folder(folder)
-    shapes = [{name: t.shape for name, t in m.state_dict().items()} for m in (empty, loaded)]
-    assert shapes[0] == shapes[1]
-    written = contents(folder)
-    save_description(empty, folder)
-    assert contents(folder) == written

@@ -7,9 +7,9 @@ import random
 import hyperexpert
 import pytest
 import torch
-from hyperexpert import activations
-from hyperexpert.command import main
-from hyperexpert.engine import engine_for
+from hyperexpert.cli.main import main
+from hyperexpert.engine.fitting import engine_for
+from hyperexpert.pipeline import activations
 from tiny import VOCABULARY, save_teacher, tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -12,14 +12,14 @@ import sys
 import hyperexpert
 import pytest
 import torch
-from hyperexpert import divergence, rounds, stages
-from hyperexpert.command import main
-from hyperexpert.families import decoder_layers
+from hyperexpert.cli.main import main
 from hyperexpert.folder import load_folder
-from hyperexpert.layers import replace_block
-from hyperexpert.options import HealOptions
-from hyperexpert.portable import make_portable
-from hyperexpert.weights import read_block
+from hyperexpert.healing import divergence, rounds, stages
+from hyperexpert.healing.options import HealOptions
+from hyperexpert.models.portable import make_portable
+from hyperexpert.models.weights import read_block
+from hyperexpert.runtime.families import decoder_layers
+from hyperexpert.runtime.layers import replace_block
 from safetensors.torch import load_file
 from test_command import Killed, contents, page_text, shrink, teacher_in, weights
 from tiny import LAYERS, ROOT, VOCABULARY, encode, halved, save_teacher, tiny_model
@@ -27,9 +27,10 @@ from tiny import LAYERS, ROOT, VOCABULARY, encode, halved, save_teacher, tiny_mo
 ROUND_TOKENS = 512
 # Rounds as short as in these tests, in a process of its own.
 PROGRAM = f"""
-from hyperexpert import command, rounds
+from hyperexpert.cli.main import run
+from hyperexpert.healing import rounds
 rounds.ROUND_TOKENS = {ROUND_TOKENS}
-command.run()
+run()
 """
 
 
@@ -262,14 +263,14 @@ def test_lm_eval_scores_a_folder_with_a_generator(healed, tmp_path):
     assert math.log(found) == pytest.approx(sum(losses) / len(losses), 1e-4)
 
 
-@pytest.mark.parametrize("hands", [1, 2, 7])
-def test_rounds_share_out_the_users_text(hands, monkeypatch):
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_rounds_share_out_the_users_text(count, monkeypatch):
     monkeypatch.setattr(rounds, "STRETCH", 5)
     letters = "".join(map(chr, range(100, 240)))
     documents = [letters[:3], letters[3:90], letters[90:]]
-    shares = ["".join(rounds.dealt(documents, hand, hands)) for hand in range(hands)]
+    shares = ["".join(rounds.share_of_text(documents, share, count)) for share in range(count)]
     assert sorted("".join(shares)) == list(letters)
-    assert {len(share) for share in shares} == {len(letters) // hands}
+    assert {len(share) for share in shares} == {len(letters) // count}
 
 
 def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path, monkeypatch):
@@ -291,7 +292,7 @@ def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path, mon
             heal(*given)
     with pytest.raises(ValueError, match="--heal must be at least 256"):
         shrink(teacher, out, "--heal", 9)
-    monkeypatch.setattr(stages._engine, "total_memory", lambda: 1000)
+    monkeypatch.setattr("hyperexpert._engine.total_memory", lambda: 1000)
     with pytest.raises(ValueError, match="healing holds both models"):
         heal(shrunk, teacher, out)
     assert not out.exists()

@@ -8,7 +8,7 @@ import pytest
 import students
 import torch
 from hyper_expert import GemmaHyperExpert, load_expert
-from hyperexpert.engine import Engine
+from hyperexpert.engine.fitting import Engine
 from micro_deepseek import Config, MicroDeepSeek, MoEFeedForward
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file

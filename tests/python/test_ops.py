@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from hyperexpert.block import Block, Form
-from hyperexpert.hyper_expert import GemmaHyperExpert
 from hyperexpert.ops import generated, linear
+from hyperexpert.runtime.block import Block, Form
+from hyperexpert.runtime.hyper_expert import GemmaHyperExpert
 from peer import PerTokenExpert
 from torch.nn import functional
 from torch.nn.utils import prune

@@ -12,7 +12,7 @@ import time
 import pytest
 import torch
 from distill_runs import ENVIRONMENT, command, contents, distill, interrupt, logged_step
-from hyperexpert.runs import finished_layers
+from hyperexpert.distilling.runs import finished_layers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_distill import DISTILL

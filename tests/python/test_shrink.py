@@ -2,22 +2,27 @@
 
 import copy
 import random
+from unittest import mock
 
 import hyperexpert
 import pytest
 import torch
 import transformers as hf
-from hyperexpert.block import Block
-from hyperexpert.corpus import Writer, default_tokens, gather, windows_of
+from hyperexpert import _engine
+from hyperexpert.calibration.data import default_tokens, gather
+from hyperexpert.calibration.windows import windows_of
+from hyperexpert.calibration.writing import Writer
+from hyperexpert.engine.kernels import EngineBlock, EngineKernels
 from hyperexpert.folder import load_folder
-from hyperexpert.kernels import EngineBlock, EngineKernels
-from hyperexpert.layers import replacements
-from hyperexpert.progress import Progress
-from hyperexpert.weights import read_block
+from hyperexpert.models.weights import read_block
+from hyperexpert.pipeline.workspace import Workspace
+from hyperexpert.runtime.block import Block
+from hyperexpert.runtime.layers import replacements
 from tiny import CONFIGS, LAYERS, VOCABULARY, WIDTH, halved, tiny_model
 from torch.testing import assert_close
 
 QUICK = {"tokens": 512, "passes": 1, "quiet": True}
+KERNELS = ["multiply", "attention", "attention_gradients"]
 
 
 @torch.no_grad()
@@ -71,8 +76,12 @@ def test_the_engines_kernels_give_pytorchs_logits_and_gradients(model):
         return logits, torch.autograd.grad(loss, [*model.parameters()], allow_unused=True)
 
     expected = run()
-    with EngineKernels():
+    spies = {name: mock.Mock(wraps=getattr(_engine, name)) for name in KERNELS}
+    with mock.patch.multiple(_engine, **spies), EngineKernels():
         assert_close(run(), expected, rtol=1e-3, atol=1e-4)
+    # gpt-oss's attention has sinks, so it is never PyTorch's fused one.
+    wanted = ["multiply"] if model.config.model_type == "gpt_oss" else KERNELS
+    assert [name for name, spy in spies.items() if spy.called] == wanted
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
@@ -87,7 +96,7 @@ def test_training_helps_and_the_record_tells_the_truth(name, tokenizer):
     fresh = torch.randint(4, 40, (32, 16), generator=torch.Generator().manual_seed(5))
     fresh[:, 0] = 2
     assert kl_between(teacher, trained, [fresh]) < 0.9 * kl_between(teacher, refitted, [fresh])
-    held_out = gather(Writer(teacher, tokenizer, 0, Progress()), [text], 4096, 0).held_out
+    held_out = gather(Writer(teacher, tokenizer, 0, Workspace()), [text], 4096, 0).held_out
     recorded = trained.shrink_record["held_out"]["kl"]
     assert recorded == pytest.approx(kl_between(teacher, trained, held_out), rel=1e-3)
 

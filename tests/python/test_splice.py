@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from capture import capture
-from families import decoder_layers
-from hyperexpert.teacher import fingerprint
-from splice import block_replaced, load_change, replace_block, splice
+from hyperexpert.distilling.capture import capture
+from hyperexpert.distilling.splicing import load_change, splice
+from hyperexpert.models.fingerprint import fingerprint
+from hyperexpert.runtime.families import decoder_layers
+from hyperexpert.runtime.layers import block_replaced, replace_block
 from tiny import COMMON, LAYERS, OwnBlock, note_origin, read_cache, tiny_model, write_expert
 from torch.testing import assert_close
 

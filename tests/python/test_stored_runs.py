@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from check_expert import read_result
+from hyperexpert.distilling.runs import read_result
 from safetensors.torch import load_file
 from test_distill import DISTILL
 from test_language_programs import cross_entropies, run

@@ -5,14 +5,15 @@ import weakref
 
 import pytest
 import torch
-from hyperexpert import room
-from hyperexpert.command import main
-from hyperexpert.families import decoder_layers
-from hyperexpert.options import Options
-from hyperexpert.residence import resident
-from hyperexpert.running import running
-from hyperexpert.scripts import capture
-from hyperexpert.teacher import fingerprint, load_model
+from hyperexpert.cli.main import main
+from hyperexpert.models.fingerprint import fingerprint
+from hyperexpert.models.loading import load_model
+from hyperexpert.models.offloading import loaded
+from hyperexpert.models.running import running
+from hyperexpert.pipeline import memory
+from hyperexpert.runtime.families import decoder_layers
+from hyperexpert.shrinking.memory import plan_shrinking
+from hyperexpert.shrinking.options import Options
 from safetensors.torch import load_file, save_file
 from tiny import LAYERS, read_cache, save_teacher, tiny_model
 from transformers import AutoModelForCausalLM, GraniteMoeConfig
@@ -24,7 +25,7 @@ def teacher_in(folder, name):
 
 def force_to_disk(monkeypatch):
     """A tiny model needs about as much memory either way, so no limit would send it there."""
-    monkeypatch.setattr(room, "_room", lambda *_: room.Room(on_disk=True, activations=0))
+    monkeypatch.setattr(memory, "plan_memory", lambda *_: memory.MemoryPlan(True, activations=0))
 
 
 def tensors_in(folder):
@@ -61,7 +62,7 @@ def test_shrinking_gives_the_same_weights(name, flags, tmp_path, monkeypatch):
 def test_evaluating_gives_the_same_figures(tmp_path, text, monkeypatch, capsys):
     teacher, out = teacher_in(tmp_path, "granitemoe"), str(tmp_path / "out")
     main(["shrink", teacher, "--tokens", "256", "--keep", "0.5", "--out", out])
-    monkeypatch.setattr("hyperexpert.evaluation.BASELINE_TOKENS", 256)
+    monkeypatch.setattr("hyperexpert.evaluation.comparison.BASELINE_TOKENS", 256)
 
     def rows():
         capsys.readouterr()
@@ -77,7 +78,7 @@ def test_evaluating_gives_the_same_figures(tmp_path, text, monkeypatch, capsys):
 
 def test_capturing_gives_the_same_cache(teacher_flags, tmp_path):
     for name, flags in {"whole": [], "streamed": ["--stream"]}.items():
-        capture.main([*teacher_flags, "--layers", "1", "--out", str(tmp_path / name), *flags])
+        main(["capture", *teacher_flags, "--layers", "1", "--out", str(tmp_path / name), *flags])
     ours, theirs = (read_cache(tmp_path / name / "layer_1") for name in ("streamed", "whole"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -95,17 +96,17 @@ def test_a_whole_model_runs_one_layer_at_a_time(name, tmp_path, ids):
         ours, theirs = (m.generate(ids, max_new_tokens=3, do_sample=False) for m in (model, whole))
         assert torch.equal(ours, theirs)
         assert set(counts) == {1}
-        with resident(model, 1):
+        with loaded(decoder_layers(model)[1]):
             assert layers_in_memory(model) == [False, True, False]
             assert {p.dtype for p in decoder_layers(model)[1].parameters()} == {torch.float32}
-            memory = [
+            storages = [
                 weakref.ref(p.untyped_storage()) for p in decoder_layers(model)[1].parameters()
             ]
         assert not any(layers_in_memory(model))
-        assert all(storage() is None for storage in memory)
+        assert all(storage() is None for storage in storages)
 
 
-@pytest.mark.parametrize(("rows", "message"), [(None, "lacks 1 of"), (1, r"has shape \[1, 16\]")])
+@pytest.mark.parametrize(("rows", "message"), [(None, "lacks 1 of"), (1, r"up_proj.*\[1, 16\]")])
 def test_a_damaged_checkpoint_is_refused(rows, message, tmp_path):
     teacher, name = teacher_in(tmp_path, "llama"), "model.layers.1.mlp.up_proj.weight"
     tensors = {n: t.clone() for n, t in tensors_in(tmp_path / "teacher").items()}
@@ -116,15 +117,15 @@ def test_a_damaged_checkpoint_is_refused(rows, message, tmp_path):
 
 
 def test_layers_stay_on_disk_only_if_they_have_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(room._engine, "total_memory", lambda: 16 << 30)
-    monkeypatch.setattr(room, "check_room", lambda *_: None)
+    monkeypatch.setattr("hyperexpert._engine.total_memory", lambda: 16 << 30)
+    monkeypatch.setattr("hyperexpert.shrinking.memory.check_room", lambda *_: None)
     sizes = {"hidden_size": 1024, "intermediate_size": 512, "vocab_size": 49155}
     counts = {"num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8}
     config = GraniteMoeConfig(**sizes, **counts, num_local_experts=32, tie_word_embeddings=True)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    assert not room.room_to_shrink(model, Options(0.33), 4, None, tmp_path).on_disk
-    assert room.room_to_shrink(model, Options(0.33), 4, 2 << 30, tmp_path).on_disk
-    assert room.room_to_shrink(model, Options(0.5, portable=True), 4, 2 << 30, tmp_path).on_disk
+    assert not plan_shrinking(model, Options(0.33), 4, None, tmp_path).on_disk
+    assert plan_shrinking(model, Options(0.33), 4, 2 << 30, tmp_path).on_disk
+    assert plan_shrinking(model, Options(0.5, portable=True), 4, 2 << 30, tmp_path).on_disk
     with pytest.raises(ValueError, match="with one layer held at a time"):
-        room.room_to_shrink(model, Options(0.33), 4, 1 << 30, tmp_path)
+        plan_shrinking(model, Options(0.33), 4, 1 << 30, tmp_path)

@@ -3,7 +3,9 @@ import json
 import pytest
 import torch
 import transformers as hf
-from hyperexpert.teacher import fingerprint, load_config, load_model, start_tokens
+from hyperexpert.calibration.windows import start_tokens
+from hyperexpert.models.fingerprint import fingerprint
+from hyperexpert.models.loading import load_config, load_model
 from tiny import COMMON, CONFIGS, LLAMA, save_teacher, tiny_model
 
 

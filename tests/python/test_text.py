@@ -2,7 +2,8 @@ import json
 
 import pytest
 import transformers as hf
-from hyperexpert.text import read_documents, split_last_tenth, token_sequences, token_windows
+from hyperexpert.calibration.documents import read_documents, split_last_tenth
+from hyperexpert.calibration.windows import token_sequences
 from tiny import CONFIGS, VOCABULARY, save_teacher, tiny_model
 
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]
@@ -14,6 +15,10 @@ def tokenizer(tmp_path):
     folder = save_teacher(tiny_model("llama"), tmp_path / "model")
     template = "<bos>{% for m in messages %}{{ m.role }} {{ m.content }}<eos>{% endfor %}"
     return hf.AutoTokenizer.from_pretrained(folder, eos_token="<eos>", chat_template=template)
+
+
+def token_windows(*arguments, **options):
+    return token_sequences(*arguments, **options)[0]
 
 
 def spelled(ids):

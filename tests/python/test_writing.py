@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from hyperexpert import corpus
-from hyperexpert.progress import Progress
-from hyperexpert.running import running
-from hyperexpert.sampling import continuations
+from hyperexpert.calibration import writing
+from hyperexpert.calibration.sampling import continuations
+from hyperexpert.models.running import running
+from hyperexpert.pipeline.progress import Progress
+from hyperexpert.pipeline.workspace import Workspace
 from tiny import CONFIGS, CONTEXT, tiny_model
 
 SYSTEM_PROMPT = [2, 11, 6, 20, 13, 17, 4, 30, 9, 25, 12]  # Longer than the sliding windows.
@@ -35,25 +36,19 @@ def test_a_start_that_all_openings_share_is_read_once(ends):
 def test_the_size_of_keys_and_values_is_that_of_the_models_cache(name):
     model = tiny_model(name)
     cache = model(torch.tensor([[2, 5, 6, 7]]), use_cache=True).past_key_values
-    assert corpus.kv_bytes(model, 4) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
+    assert writing.kv_bytes(model, 4) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
 
 
-def test_written_text_is_kept_whatever_the_memory_for_batches(tokenizer, monkeypatch):
-    kept, model = {}, tiny_model("llama")
+def test_written_text_is_kept_whatever_the_memory_for_batches(tokenizer, tmp_path, monkeypatch):
+    model = tiny_model("llama")
 
-    def remember(name, make):
-        if name not in kept:
-            kept[name] = make()
-        return kept[name]
-
-    def written(at_once):
-        monkeypatch.setattr(corpus, "MOST_SEQUENCES", at_once)
-        writer = corpus.Writer(model, tokenizer, 0, Progress(quiet=True), remember)
+    def written(at_once, checkpoints=tmp_path):
+        monkeypatch.setattr(writing, "MOST_SEQUENCES", at_once)
+        space = Workspace(Progress(quiet=True), checkpoints=checkpoints)
+        writer = writing.Writer(model, tokenizer, 0, space)
         return [windows.tolist() for windows in writer.write(8 * CONTEXT, 0)]
 
     first = written(2)
     assert written(8) == first
-    del kept["plain"]  # As if killed before the end.
-    resumed = written(8)
-    kept.clear()
-    assert resumed == written(8) != first
+    (tmp_path / "plain.safetensors").unlink()  # As if killed before the end.
+    assert written(8) == written(8, checkpoints=None) != first

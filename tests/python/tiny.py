@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 from hyper_expert import GemmaHyperExpert, save_expert, save_tensors
-from hyperexpert.block import Block
+from hyperexpert.runtime.block import Block
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, processors
 

@@ -1,4 +1,0 @@
-"""What the programs here share: flags and error reporting."""
-
-import _checkout
-from hyperexpert.scripts.program import *

@@ -1,0 +1,145 @@
+"""Cuts documents into windows of tokens."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from ..runtime.families import family_of
+
+DEFAULT_CONTEXT, BATCH_TOKENS = 512, 1024
+WHOLE_UP_TO = 8  # Times the limit: a text up to so long is tokenized whole to spread windows.
+
+
+def count_tokens(batches: Sequence[Tensor]) -> int:
+    return sum(batch.numel() for batch in batches)
+
+
+def batches_of(windows: Tensor) -> list[Tensor]:
+    rows = max(BATCH_TOKENS // max(windows.shape[1], 1), 1)
+    return [batch for batch in torch.split(windows, rows) if batch.numel() > 1]
+
+
+def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[int]:
+    """[BOS] if the tokenizer adds it or the family needs it, and otherwise nothing."""
+    bos = tokenizer.bos_token_id
+    if bos is None:
+        bos = getattr(config.get_text_config(), "bos_token_id", None)
+    needed = family_of(config).needs_bos
+    if needed and bos is None:
+        raise ValueError("the model needs a BOS token, but neither tokenizer nor config has one")
+    return [bos] if needed or tokenizer.encode("a")[:1] == [bos] else []
+
+
+def tokenize(
+    tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None, at: int = 0
+) -> list[int]:
+    """The first `limit` tokens from character `at`, without tokenizing all of a large corpus."""
+    # A cut changes only the last few tokens, so ask for more than are kept.
+    wanted = None if limit is None else limit + 64
+    characters = len(text) if wanted is None else 4 * wanted
+    while True:
+        piece = text[at : at + characters]
+        ids: list[int] = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+        if at + characters >= len(text) or (wanted is not None and len(ids) >= wanted):
+            return ids[:limit]
+        characters *= 2
+
+
+def token_stream(
+    documents: Iterable[str],
+    tokenizer: PreTrainedTokenizerBase,
+    start: list[int],
+    limit: int | None,
+    at: int = 0,
+) -> list[int]:
+    """The first `limit` tokens from character `at` of the first document, with EOS between them."""
+    ids: list[int] = []
+    eos = tokenizer.eos_token_id
+    for document in documents:
+        if limit is not None and len(ids) >= limit:
+            break
+        if ids and eos is not None and eos not in ids[-2:]:  # A chat may end with EOS and a LF.
+            ids.append(eos)
+        own = tokenize(tokenizer, document, None if limit is None else limit - len(ids) + 1, at)
+        ids += own[1:] if start and own[:1] == start else own  # A chat template's own BOS.
+        at = 0
+    return ids[:limit]
+
+
+def context_for(config: PreTrainedConfig, context: int | None) -> int:
+    """The tokens in a sequence: as asked, or 512, or the model's limit."""
+    longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+    context = context or min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
+    if not 2 <= context <= (longest or context):
+        limit = f"from 2 to the model's {longest}" if longest else "at least 2"
+        raise ValueError(f"--context is {context}, but must be {limit}")
+    return context
+
+
+def token_sequences(
+    documents: Sequence[str],
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+    context: int | None = None,
+    limit: int | None = None,
+    *,
+    spread: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """At most `limit` tokens: windows [n, context], and a short or empty last one [time].
+
+    Each begins with the model's start tokens. With `spread`, the windows of a text that is longer
+    than the limit lie evenly over all of it.
+    """
+    context, start = context_for(config, context), start_tokens(tokenizer, config)
+    step, count = context - len(start), (limit or 0) // context
+    enough = WHOLE_UP_TO * limit if limit and count and spread else limit
+    ids = token_stream(documents, tokenizer, start, enough)
+    pieces = [ids[at : at + step] for at in range(0, len(ids), step)]
+    if spread and count and len(ids) == enough:
+        pieces = [p for p in _spread(documents, tokenizer, start, count, step) if len(p) == step]
+    elif spread and 0 < count < len(ids) // step:
+        pieces = [pieces[i * (len(ids) // step) // count] for i in range(count)]
+    stream = [token for piece in pieces for token in start + piece]
+    tokens = torch.tensor(stream[:limit], dtype=torch.long)
+    vocabulary = config.get_text_config().vocab_size
+    if len(tokens) and tokens.max() >= vocabulary:
+        raise ValueError(f"token {tokens.max()} is past the model's {vocabulary} tokens")
+    full = len(tokens) // context * context
+    return tokens[:full].view(-1, context), tokens[full:]
+
+
+def _spread(
+    documents: Sequence[str],
+    tokenizer: PreTrainedTokenizerBase,
+    start: list[int],
+    count: int,
+    length: int,
+) -> Iterator[list[int]]:
+    """`length` tokens from each of `count` evenly spaced characters."""
+    starts = [0, *accumulate(map(len, documents))]
+    for at in (i * starts[-1] // count for i in range(count)):
+        index = bisect_right(starts, at) - 1
+        rest = (documents[i] for i in range(index, len(documents)))
+        yield token_stream(rest, tokenizer, start, length, at - starts[index])
+
+
+def windows_of(
+    documents: Sequence[str],
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+    limit: int | None = None,
+) -> list[Tensor]:
+    """Half in long windows, for late positions, and half in short ones, for many first tokens."""
+    context = context_for(config, None)
+    long, rest = token_sequences(documents, tokenizer, config, context, limit, spread=True)
+    start, short = torch.tensor(start_tokens(tokenizer, config)).long(), max(context // 4, 2)
+    pieces = torch.cat([long[::2].flatten(), rest])
+    if len(pieces) < short:
+        return [pieces[None]]
+    pieces = pieces[: len(pieces) // short * short].view(-1, short).clone()
+    pieces[:, : len(start)] = start
+    return [long[1::2], pieces]

@@ -1,0 +1,1 @@
+"""The `hyperexpert` command: a file for each subcommand, with its flags and its job."""

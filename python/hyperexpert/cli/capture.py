@@ -1,0 +1,75 @@
+"""`hyperexpert capture`: caches the inputs and outputs of a model's blocks, for distill."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedConfig
+
+from ..calibration.documents import read_documents, split_last_tenth
+from ..calibration.windows import count_tokens, start_tokens, token_sequences
+from ..distilling.capture import capture, check_unused
+from ..files import check_room, free_bytes, size_text
+from ..models.loading import load_config, load_model
+from ..pipeline.progress import Progress
+from ..runtime.families import check_layer
+from . import flags as kinds
+from .flags import DTYPES, named_path, positive
+
+SUMMARY = "cache the inputs and outputs of a model's blocks, for distill"
+HEADER_BYTES = 4096  # An allowance for a shard's header and its last disk block.
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME", help="a name on the hub, or a folder")
+    add("--out", required=True, type=named_path, metavar="DIR", help="the folder for the caches")
+    kinds.add_layers(parser, "those to capture")
+    kinds.add_model_flags(parser, "required")
+    add("--whole-text", action="store_true", help="use the last tenth too, holding nothing out")
+    add("--tokens", type=positive, default=100_000, help="the most rows per layer (%(default)s)")
+    add("--context", type=positive, help="tokens in a sequence (512, or the model's limit)")
+    add("--batch", type=positive, default=8, help="sequences in a pass (%(default)s)")
+    add("--dtype", choices=DTYPES, default="fp32", help="how rows are stored (%(default)s)")
+    add("--stream", action="store_true", help="hold one layer at a time, on the CPU")
+
+
+def run(flags: Namespace) -> None:
+    config, dtype = load_config(flags.model), DTYPES[flags.dtype]
+    layers = kinds.layers_of(flags) or list(range(config.num_hidden_layers))
+    for layer in layers:
+        check_layer(config, layer)
+    check_unused(flags.out, layers)
+    batches, row_bytes = _batches(flags, config), 2 * config.hidden_size * dtype.itemsize
+    size = len(layers) * sum(b.numel() * row_bytes + 8 * len(b) + HEADER_BYTES for b in batches)
+    print(f"disk: {size_text(size)} needed, {size_text(free_bytes(flags.out))} free", flush=True)
+    check_room(flags.out, size, "the cache", "Choose fewer --tokens or --layers, or --dtype bf16")
+    with TemporaryDirectory(prefix="weights-") as scratch:
+        offload = Path(scratch) if flags.stream else None
+        model = load_model(flags.model, flags.device, offload=offload)
+        capture(model, _with_progress(batches), layers, flags.out, dtype)
+    print(f"wrote layers {', '.join(map(str, layers))} to {flags.out}")
+
+
+def _batches(flags: Namespace, config: PreTrainedConfig) -> list[Tensor]:
+    """A short last sequence is a batch of its own, so nothing is ever padded."""
+    if not flags.text:
+        raise ValueError("capture needs --text")
+    tokenizer = AutoTokenizer.from_pretrained(flags.model)
+    documents = read_documents(flags.text, tokenizer)
+    documents = documents if flags.whole_text else split_last_tenth(documents)[0]
+    windows, last = token_sequences(documents, tokenizer, config, flags.context, flags.tokens)
+    count = windows.numel() + len(last)
+    if count < 2 or (count != flags.tokens and count < 2 + len(start_tokens(tokenizer, config))):
+        raise ValueError(f"too little text: {count} tokens, where capturing needs 2")
+    return [batch for batch in (*torch.split(windows, flags.batch), last[None]) if batch.numel()]
+
+
+def _with_progress(batches: list[Tensor]) -> Iterator[Tensor]:
+    with Progress().stage("capturing", count_tokens(batches)) as advance:
+        for batch in batches:
+            yield batch
+            advance(batch.numel())

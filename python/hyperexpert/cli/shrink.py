@@ -1,0 +1,81 @@
+"""`hyperexpert shrink`: from a model's name to a model folder."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from ..engine.fitting import engine_for
+from ..healing.options import HealOptions
+from ..healing.stages import check_memory
+from ..models.fingerprint import fingerprint
+from ..models.loading import load_config, load_model, skeleton
+from ..output.record import Record
+from ..pipeline.memory import ON_DISK, MemoryPlan
+from ..pipeline.options import LEAST_TOKENS
+from ..shrinking.memory import plan_shrinking
+from ..shrinking.method import check_shrinkable, shrink_model
+from ..shrinking.options import Options
+from . import flags as kinds
+from .flags import decimal, named_path, positive
+from .heal import healed
+from .job import started
+
+SUMMARY = "write a smaller model, from a model's name"
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add, size = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    add("model", metavar="MODEL", help="a name on the hub, or a folder")
+    add("--out", required=True, type=named_path, metavar="DIR", help="the model folder to write")
+    size("--keep", type=float, metavar="SHARE", help="of the chosen blocks' parameters")
+    size("--max-kl", type=float, metavar="NATS", help="the smallest model within this held-out KL")
+    kinds.add_layers(parser, "those to shrink")
+    add("--portable", action="store_true", help="a stock checkpoint: even widths, no generator")
+    kinds.add_job_flags(parser, "the teacher writes its own")
+    add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
+    add("--tokens", type=positive, help="to fit on (128 a neuron, up to 65,536 or 131,072)")
+    add("--passes", type=float, help="of training over them; 0 only refits (2)")
+    add("--heal", type=positive, metavar="TOKENS", help="then heal it on so many (none)")
+    add("--generator", type=float, metavar="SHARE", help="of each layer (what it earns)")
+    add("--seed", type=decimal, help="for the text and the training (0)")
+    add("--overwrite", action="store_true", help="replace a run of other settings")
+
+
+def run(flags: Namespace) -> None:
+    """All that can be refused without the teacher's weights is refused before they are fetched."""
+    name, flags.layers = flags.model, kinds.layers_of(flags)
+    options = kinds.options_from(Options, flags)
+    if flags.heal and flags.heal < LEAST_TOKENS:
+        raise ValueError(f"--heal must be at least {LEAST_TOKENS}, but is {flags.heal}")
+    options = replace(options, layers=options.chosen_layers(load_config(name)))
+    with started(flags, name, asdict(options) | {"heal": flags.heal}) as job:
+        model = job.load(name, job.ranks.from_first(partial(_plan, flags, options)))
+        if not (space := job.begin(teacher=fingerprint(model))):
+            return
+        if engine_for(job.device).device != job.device:
+            job.progress.say(f"this install has no engine for {job.device}: the CPU fits students")
+        is_folder, before = Path(name).is_dir(), model.num_parameters()
+        done = shrink_model(model, job.tokenizer, job.documents, options, space, job.compute_dtype)
+        record = Record(
+            **vars(done),
+            model=Path(name).resolve().name if is_folder else name,  # Not the path to it.
+            on_hub=not is_folder,
+            teacher_parameters=before,
+            parameters=model.num_parameters(),
+        )
+        if flags.heal and record.parameters < before:
+            healing = HealOptions(flags.heal, options.own_share, seed=options.seed)
+            record = healed(job, space, model, load_model(name, job.device), record, healing)
+        job.finish(model, record)
+
+
+def _plan(flags: Namespace, options: Options) -> MemoryPlan:
+    shapes, itemsize = skeleton(flags.model), kinds.bytes_per_weight(flags)
+    check_shrinkable(shapes, options)
+    plan = plan_shrinking(shapes, options, itemsize, flags.max_memory, flags.out)
+    if flags.heal and plan.on_disk:
+        raise ValueError(f"{ON_DISK}, but `heal` needs it whole: shrink it without")
+    if flags.heal:
+        check_memory(shapes, options.layers or (), options.keep or 1, itemsize, flags.max_memory)
+    return plan

@@ -1,0 +1,102 @@
+"""Hands tensors to the C++ engine, which does not copy fp32 ones that are on its device."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import _engine
+from ..runtime.block import Block
+from ..runtime.hyper_expert import GemmaHyperExpert
+
+Array = NDArray[np.float32]
+CPU = torch.device("cpu")
+
+
+def dense(tensor: Tensor, device: torch.device = CPU) -> Tensor:
+    return tensor.detach().to(device, torch.float32).contiguous()
+
+
+def weights_of(block: Block, device: torch.device = CPU) -> dict[str, Tensor]:
+    return {name: dense(tensor, device) for name, tensor in block.state_dict().items()}
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The part of the engine that fits students, and the device of the tensors that it takes."""
+
+    device: torch.device = CPU
+    gram: type[_engine.Gram] = _engine.Gram
+    cache_of: Callable[[Tensor, Tensor], _engine.Cache] = _engine.cache_of
+    layer_type: type[_engine.Layer] = _engine.Layer
+
+    def layer(self, teacher: Block, cache: _engine.Cache, fisher: Tensor) -> _engine.Layer:
+        weights = weights_of(teacher, self.device)
+        return self.layer_type(teacher.form, weights, cache, dense(fisher))
+
+
+def engine_for(device: torch.device) -> Engine:
+    """The CPU's, unless the device is a GPU and the package was installed where nvcc is."""
+    name = f"hyperexpert._engine_{device.type}"
+    if device == CPU or not find_spec(name):
+        return Engine()
+    module = import_module(name)
+    module.use_device(device.index)
+    module.set_threads(torch.get_num_threads())
+    return Engine(device, module.Gram, module.cache_of, module.Layer)
+
+
+def distill(
+    x: Tensor | Array,
+    y: Tensor | Array,
+    *,
+    c: int | None = None,
+    r: int = 4,
+    b: int | None = None,
+    parameters: int | None = None,
+    steps: int = 1500,
+    batch: int = 512,
+    lr: float | None = None,
+    seed: int = 0,
+    normalize: bool = False,
+    on_step: Callable[[int, int], object] = lambda _step, _steps: None,
+) -> GemmaHyperExpert:
+    """Trains an expert from scratch on a block's inputs and outputs [..., d], as `distill` does.
+
+    `parameters` chooses the sizes that are not given. The result's `errors` are the held-out ones.
+    """
+    cache = _engine.cache_of(dense(torch.as_tensor(x)), dense(torch.as_tensor(y)))
+    options = _engine.DistillOptions(
+        c=[] if c is None else [c],
+        r=[r],
+        b=[] if b is None else [b],
+        steps=steps,
+        batch=batch,
+        lr=lr,
+        seed=seed,
+        normalize=normalize,
+    )
+    return train_expert(cache, options, parameters, on_step)
+
+
+def train_expert(
+    cache: _engine.Cache,
+    options: _engine.DistillOptions,
+    parameters: int | None,
+    on_step: Callable[[int, int], object],
+) -> GemmaHyperExpert:
+    _engine.set_threads(torch.get_num_threads())
+    named, errors = _engine.distill(cache, options, parameters, on_step)
+    c, d = named["enc.weight"].shape
+    r, b = len(named["g_u.weight"]) // d, len(named["b_fc.weight"])
+    with torch.device("meta"):
+        expert = GemmaHyperExpert(d, c, r, b, normalize="input_scale" in named)
+    expert.load_state_dict(named, assign=True)
+    expert.errors = json.loads(errors)
+    return expert

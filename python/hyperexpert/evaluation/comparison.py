@@ -1,0 +1,109 @@
+"""What is compared with the teacher, on which text, and the memory for that."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..calibration.data import default_tokens, gather
+from ..calibration.windows import batches_of, context_for, start_tokens, token_sequences
+from ..calibration.writing import Writer
+from ..models.weights import count_values, read_block
+from ..pipeline import memory
+from ..pipeline.workspace import Workspace
+from ..runtime.families import decoder_layers
+from ..runtime.layers import replacements
+from .baselines import NoChange, make_baselines
+from .variants import Row, Variant, with_blocks, with_rounding
+
+DEFAULT_TOKENS, BASELINE_TOKENS, GENERATED_TOKENS = 16_384, 32_768, 32
+# Past those that shrink accepts, and far from small ones in the 32 bits that PyTorch keeps.
+TEXT_SEED, BASELINE_SEED = (1 << 62) + (1 << 30), (1 << 62) + (1 << 31)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: list[Row]  # The teacher's, the model's, and the baselines'.
+    tokens: int
+    text: str
+
+
+def text_batches(
+    documents: Sequence[str], writer: Writer, tokens: int, context: int | None
+) -> list[Tensor]:
+    if not documents:
+        data = gather(writer, [], max(tokens, 256), 1)
+        return data.training + data.held_out
+    config, tokenizer = writer.model.config, writer.tokenizer
+    windows, rest = token_sequences(documents, tokenizer, config, context, tokens, spread=True)
+    if windows.numel() + len(rest) < 2 + len(start_tokens(tokenizer, config)):
+        raise ValueError("too little text: evaluating needs at least 2 tokens")
+    return batches_of(windows) + batches_of(rest[None])
+
+
+def spliced(teacher: Variant, experts: Mapping[int, nn.Module]) -> list[Variant]:
+    """With all the experts, with each alone, and with no block in their layers."""
+    rows = {"all replaced": experts} | {f"layer {i} replaced": {i: e} for i, e in experts.items()}
+    rows["blocks removed"] = dict.fromkeys(experts, NoChange())
+    return [with_blocks(name, teacher, blocks) for name, blocks in rows.items()]
+
+
+def alternatives(
+    teacher: Variant, shrunk: Variant, layers: Sequence[int], writer: Writer, space: Workspace
+) -> list[Variant]:
+    """At the shrunk model's size, in the same layers."""
+    model = teacher.model
+    layers = layers or list(replacements(shrunk.model)) or range(len(decoder_layers(model)))
+    in_blocks = sum(count_values(read_block(model, index)) for index in layers)
+    keep = 1 - (teacher.parameters - shrunk.parameters) / in_blocks
+    data = gather(writer, [], min(BASELINE_TOKENS, default_tokens(model)), 1)
+    made = make_baselines(model, data.training, layers, min(keep, 1), space)
+    same_size = [with_blocks(name, teacher, blocks) for name, blocks in made.items()]
+    bases = [teacher] if shrunk.model is model else [teacher, shrunk]
+    return same_size + [with_rounding(base, bits) for base in bases for bits in (8, 4)]
+
+
+def generation_rates(models: Sequence[PreTrainedModel], prompt: Tensor) -> list[float]:
+    """Tokens a second from transformers' generate, for one sequence: the best of three turns."""
+    count = min(GENERATED_TOKENS, context_for(models[0].config, None) // 2)
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+
+    def rate(model: PreTrainedModel) -> float:
+        ids, start = prompt.to(model.device), time.perf_counter()
+        generate: Callable[..., Tensor] = model.generate  # type: ignore[assignment]
+        mask = torch.ones_like(ids)
+        generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths).tolist()
+        return float(count / (time.perf_counter() - start))
+
+    turns = [[rate(model) for model in models] for _ in range(3)]
+    return [max(rates) for rates in zip(*turns, strict=True)]
+
+
+def plan_evaluation(
+    skeletons: Sequence[PreTrainedModel],
+    itemsize: int,
+    max_memory: int | None,
+    context: int | None,
+    written_tokens: int,
+    *,
+    baselines: bool,
+) -> memory.MemoryPlan:
+    """The teacher's skeleton is the first."""
+    teacher, count = skeletons[0], memory.count_parameters
+    layers = decoder_layers(teacher)
+    ends, layer = count(teacher) - count(layers), max(map(count, layers))
+
+    def needs(on_disk: bool) -> memory.Needs:
+        held = [memory.values_held(model, on_disk) for model in skeletons]
+        weights = max(held) + ends if on_disk else sum(held)  # On disk, the models take turns.
+        working = memory.BATCH_BYTES + memory.logits_bytes(teacher, context)
+        if baselines:  # Four rounded embeddings, a layer's training, and the blocks that it made.
+            made = 0 if on_disk else 2 * count(decoder_layers(skeletons[-1]))
+            working += itemsize * (4 * ends + made) + 16 * layer
+        writing = memory.writing_bytes(teacher, written_tokens, on_disk)
+        return memory.Needs(itemsize * weights, working, writing)
+
+    return memory.plan_memory(needs, max_memory)

@@ -1,0 +1,88 @@
+"""The processes that share a job, such as those that torchrun started."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(days=7)  # The others wait while the first one surveys or fits.
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every process makes the same calls, in the same order. Alone, they send nothing."""
+
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def share(self) -> slice:
+        """This process's part of a sequence."""
+        return slice(self.rank, None, self.count)
+
+    def add_up(self, tensors: Iterable[Tensor]) -> None:
+        """In place, over all processes."""
+        for tensor in tensors if self.count > 1 else ():
+            distributed.all_reduce(tensor)
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.count > 1 else ():
+            distributed.broadcast(tensor, 0)
+
+    def from_each(self, own: T) -> list[T]:
+        found = [own] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(found, own)
+        return found
+
+    def to_first(self, own: T) -> list[T]:
+        """Each one's value in the first process, and nothing in the others."""
+        found = [own] * self.count if self.is_first else []
+        if self.count > 1:
+            distributed.gather_object(own, found or None)
+        return found
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        """Only the first process calls make()."""
+        box: list[Any] = [make() if self.is_first else None]
+        if self.count > 1:
+            distributed.broadcast_object_list(box)
+        made: T = box[0]
+        return made
+
+
+ALONE = Ranks()
+
+
+def all_ranks() -> Ranks:
+    if not distributed.is_initialized():
+        return ALONE
+    return Ranks(distributed.get_rank(), distributed.get_world_size())
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[torch.device]:
+    """Yields this process's own device of that kind."""
+    if distributed.is_initialized() or not distributed.is_torchelastic_launched():
+        yield device
+        return
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device)
+    backend = distributed.get_default_backend_for_device(device)
+    distributed.init_process_group(backend, timeout=PATIENCE)
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()

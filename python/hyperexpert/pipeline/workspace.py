@@ -1,0 +1,58 @@
+"""Where a job keeps what it makes, which processes share it, and how it says what it does."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..runtime.hyper_expert import save_tensors
+from .activations import ActivationStore
+from .progress import Progress
+from .ranks import ALONE, Ranks
+
+Tensors = dict[str, Tensor]
+Noted = tuple[Tensors, str]  # With a text that goes in the file's metadata.
+
+
+@dataclass(frozen=True)
+class Workspace:
+    progress: Progress = field(default_factory=Progress)
+    store: ActivationStore = field(default_factory=ActivationStore)
+    ranks: Ranks = ALONE
+    checkpoints: Path | None = None  # The first rank's folder for finished pieces of work.
+
+    def stage(self, name: str, total: float) -> AbstractContextManager[Callable[[float], object]]:
+        return self.progress.stage(name, total)
+
+    def cached(self, name: str, make: Callable[[], Tensors]) -> Tensors:
+        """What make() returned, now or in an earlier run that was interrupted."""
+        return self.cached_with_note(name, lambda: (make(), ""))[0]
+
+    def cached_with_note(self, name: str, make: Callable[[], Noted]) -> Noted:
+        if self.checkpoints is None:
+            return make()
+        path = self.checkpoints / f"{name}.safetensors"
+        if self.ranks.from_first(path.exists):
+            return self.ranks.from_first(lambda: _load(path))
+        tensors, note = make()
+        if self.ranks.is_first:
+            save_tensors(path, tensors, {"format": "pt", "note": note})
+        return tensors, note
+
+    def by_rows(self, make: Callable[[slice], Tensor]) -> Tensor:
+        """Each rank makes its share of the rows, and gets all of them."""
+        shares = self.ranks.from_each(make(self.ranks.share))
+        whole = shares[0].new_empty(sum(map(len, shares)), *shares[0].shape[1:])
+        for rank, share in enumerate(shares):
+            whole[rank :: self.ranks.count] = share
+        return whole
+
+
+def _load(path: Path) -> Noted:
+    with safe_open(path, "pt") as file:
+        note = file.metadata().get("note", "")
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}, note

@@ -1,0 +1,223 @@
+"""Saves and loads a transformers model in which some feed-forward blocks were replaced.
+
+A folder holds the stock config with a `hyperexpert` entry that describes the new blocks, and
+copies of the files in CODE, so it loads wherever transformers is installed.
+"""
+
+import copy
+import shutil
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from .block import Block, Form
+from .families import decoder_layers, entry_of, family_of
+from .hyper_expert import GemmaHyperExpert, atomic_path, sync
+from .layers import replace_block, replacements, set_attributes
+
+FORMAT_VERSION = 1
+CODE = ("modeling_hyperexpert.py", "block.py", "families.py", "hyper_expert.py", "layers.py")
+ALWAYS_FP32 = ("router.selection_bias", "router_norm.weight")  # As precise as the teacher's.
+
+# A stock class would fill the replaced blocks with random weights. It finds this in the config
+# as the name of the weights' file, and stops with it as its message.
+STOCK_CLASS_GUARD = (
+    "this model was shrunk by hyperexpert, and no stock class can hold it. Load it with "
+    "AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)"
+)
+
+
+class ExpertChange(nn.Module):
+    """An expert without its residual, which the decoder layer adds."""
+
+    def __init__(self, expert: GemmaHyperExpert) -> None:
+        super().__init__()
+        self.expert = expert
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.expert.change(x)
+
+
+def expert_dtype(model_dtype: torch.dtype) -> torch.dtype:
+    # fp16 lacks the range for the cubic term and for weights with the channel scales folded in.
+    return torch.float32 if model_dtype == torch.float16 else model_dtype
+
+
+class ShrunkForCausalLM:
+    """What AutoModelForCausalLM calls. The model that it returns has the teacher's own class."""
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Nothing to do: save_model writes the config's auto_map."""
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, *arguments: Any, **options: Any) -> Any:
+        config = options.pop("config", None)
+        if config is None:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        wants_report = options.pop("output_loading_info", False)
+        config, shrunk = _shrunk_class(config)
+        model, report = shrunk.from_pretrained(
+            name, *arguments, config=config, output_loading_info=True, **options
+        )
+        check_complete(name, report)
+        return (model, report) if wants_report else model
+
+    @classmethod
+    def _from_config(cls, config: PreTrainedConfig, **options: Any) -> Any:
+        """Without weights: the blocks' are zero."""
+        config, shrunk = _shrunk_class(config)
+        return shrunk._from_config(config, **options)
+
+
+def is_shrunk(config: PreTrainedConfig) -> bool:
+    """Whether a folder's config describes replaced blocks."""
+    return bool(entry_of(config).get("blocks"))
+
+
+def check_complete(name: str | Path, report: dict[str, Any]) -> None:
+    """transformers only warns of weights that it had to make up."""
+    missing = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    if missing:
+        raise ValueError(
+            f"{name} lacks {len(missing)} of the weights that its config describes, such as "
+            f"{missing[0]}"
+        )
+
+
+def make_saveable(model: PreTrainedModel, teacher: str | None = None) -> PreTrainedModel:
+    """Makes model.save_pretrained describe the replaced blocks. `teacher` is a fingerprint."""
+    set_attributes(model, {"save_pretrained": partial(save_model, model)})
+    if teacher:
+        text = model.config.get_text_config()
+        text.hyperexpert = entry_of(text) | {"teacher": teacher}
+    if getattr(model.config, "output_router_logits", False):
+        model.config.output_router_logits = False  # The balance loss fails with no router left.
+    return model
+
+
+def save_model(
+    model: PreTrainedModel, save_directory: str | Path, *arguments: Any, **options: Any
+) -> None:
+    """PreTrainedModel.save_pretrained, with the description and the code that loading needs."""
+    folder, config = Path(save_directory), saved_config(model)
+    if not str(save_directory):
+        raise ValueError("the folder's name is empty")
+    for index, module in replacements(model).items():
+        check_finite(index, module)
+        for parameter in module.parameters():
+            if parameter.untyped_storage().nbytes() != parameter.nbytes:  # A view of fused weights.
+                parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_shrunk(config):
+        write_code(folder)
+    old = set_attributes(model, {"config": config})
+    try:
+        type(model).save_pretrained(model, folder, *arguments, **options)
+    finally:
+        set_attributes(model, old)
+    for path in folder.glob("model*.safetensors"):
+        shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask.
+    for path in (*folder.glob("model*.safetensors"), *folder.glob("*.json"), folder):
+        sync(path)
+
+
+def check_finite(index: int, module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if not (parameter.is_meta or parameter.isfinite().all()):
+            raise ValueError(f"layer {index} has a value in {name} that is not finite")
+
+
+def write_code(folder: Path) -> None:
+    for name in CODE:
+        with atomic_path(folder / name) as path:
+            shutil.copyfile(Path(__file__).with_name(name), path)
+
+
+def saved_config(model: PreTrainedModel) -> PreTrainedConfig:
+    """A copy of the model's config, as its folder needs it."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        part.dtype = model.dtype
+    text = config.get_text_config()
+    vars(text).pop("hyperexpert", None)
+    if not (replaced := replacements(model)):
+        return config
+    text.hyperexpert = {
+        "format_version": FORMAT_VERSION,
+        "family": asdict(family_of(model.config)),
+        "teacher": entry_of(model.config).get("teacher"),
+        "blocks": {str(index): _describe(index, module) for index, module in replaced.items()},
+    }
+    config.auto_map = {"AutoModelForCausalLM": "modeling_hyperexpert.ShrunkForCausalLM"}
+    stock: Any = type(config)
+
+    # save_pretrained removes the guard just before this call. Adding it to the file afterwards
+    # would leave an unguarded folder to a save that is interrupted.
+    def to_json_file(self: PreTrainedConfig, path: str | Path, use_diff: bool = True) -> None:
+        self.transformers_weights = self.get_text_config().transformers_weights = STOCK_CLASS_GUARD
+        stock.to_json_file(self, path, use_diff)
+
+    config.__class__ = _subclass(stock, to_json_file=to_json_file)
+    return config
+
+
+def _describe(index: int, module: Any) -> dict[str, Any]:
+    kind = type(module).__name__  # A folder's code and the package each define these classes.
+    if kind == Block.__name__:
+        shapes = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
+        return {"form": asdict(module.form), "shapes": shapes}
+    if kind == ExpertChange.__name__:
+        sizes = {name: getattr(module.expert, name) for name in "dcrb"}
+        return {"expert": sizes | {"normalize": module.expert.input_scale is not None}}
+    raise ValueError(f"cannot save layer {index}: its block is a {kind}, which no folder can load")
+
+
+def _build(described: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+    if "expert" in described:
+        return ExpertChange(GemmaHyperExpert(**described["expert"])).to(expert_dtype(dtype))
+    tensors = {
+        name: torch.zeros(shape, dtype=torch.float32 if name in ALWAYS_FP32 else dtype)
+        for name, shape in described["shapes"].items()
+    }
+    return Block(Form(**described["form"]), tensors).requires_grad_()
+
+
+def _shrunk_class(saved: PreTrainedConfig) -> tuple[PreTrainedConfig, Any]:
+    """The stock config, and a class that puts the saved blocks in before weights are loaded."""
+    config: Any = copy.deepcopy(saved)
+    text, entry = config.get_text_config(), entry_of(config)
+    if not is_shrunk(config):
+        raise ValueError(f"the config of {config.name_or_path} describes no replaced blocks")
+    if entry["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{config.name_or_path} has format_version {entry['format_version']}, newer than "
+            f"{FORMAT_VERSION}: upgrade hyperexpert"
+        )
+    text.hyperexpert = {"family": entry["family"]}
+    for part in (config, text):
+        vars(part).pop("transformers_weights", None)
+        vars(part).pop("auto_map", None)
+    stock = getattr(transformers, config.architectures[0])
+
+    def initialize(self: Any, *arguments: Any, **options: Any) -> None:
+        self.__class__ = stock
+        stock.__init__(self, *arguments, **options)
+        for index, described in entry["blocks"].items():
+            dtype = next(decoder_layers(self)[0].parameters()).dtype
+            replace_block(self, int(index), _build(described, dtype))
+        make_saveable(self, entry["teacher"])
+
+    return config, _subclass(stock, __init__=initialize)
+
+
+def _subclass(stock: type, **methods: object) -> type:
+    """transformers picks weight conversions and kernels by a class's name and module."""
+    return type(stock.__name__, (stock,), {"__module__": stock.__module__, **methods})

@@ -1,1 +1,0 @@
-"""The programs that examples/pytorch/ forwards to. None needs the compiled engine."""

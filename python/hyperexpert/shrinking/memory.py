@@ -1,0 +1,47 @@
+"""What shrinking needs of the memory and the disk."""
+
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from ..calibration.data import default_tokens
+from ..calibration.windows import BATCH_TOKENS
+from ..files import check_room
+from ..models.weights import count_values, read_block
+from ..pipeline import memory
+from .options import Options
+from .survey import SURVEY_BATCHES
+
+UNEVENNESS = 1.75  # About the largest share that a layer keeps, over the mean share.
+
+
+def plan_shrinking(
+    model: PreTrainedModel, options: Options, itemsize: int, max_memory: int | None, out: Path
+) -> memory.MemoryPlan:
+    """The model is a skeleton, and `itemsize` is 0 if its weights go to a GPU."""
+    config = model.config.get_text_config()
+    blocks = [read_block(model, index) for index in options.chosen_layers(model.config)]
+    keep, width = options.keep or 1, config.hidden_size
+    tokens = options.tokens or default_tokens(model)
+    students = int(4 * keep * sum(map(count_values, blocks)))
+    grams = max(8 * sum(w * w for w in block.widths()) for block in blocks)
+    largest_share = keep if options.portable else min(UNEVENNESS * keep, 1)
+    # Weights, gradients, two moments, the start, and the best of the mixes so far.
+    fitting = grams + int(24 * largest_share * max(map(count_values, blocks)))
+    surveys = 4 * width * width * len(blocks)
+    stages = memory.BATCH_BYTES + surveys + max(fitting, memory.logits_bytes(model, None))
+
+    def needs(on_disk: bool) -> memory.Needs:
+        weights = itemsize * memory.values_held(model, on_disk)
+        working = stages + (0 if on_disk else students)
+        return memory.Needs(weights, working, memory.writing_bytes(model, tokens, on_disk))
+
+    plan = memory.plan_memory(needs, max_memory)
+    surveyed = min(tokens, SURVEY_BATCHES * BATCH_TOKENS) * (config.num_hidden_layers + 3)
+    activations = 4 * width * max(4 * tokens, surveyed)
+    files = 4 * memory.count_parameters(model) + (3 if options.max_kl else 1) * students
+    # On disk, what transformers converts and the students are written once more.
+    files = (2 if plan.on_disk else 1) * files + surveys
+    spilled = activations if activations > plan.activations else 0
+    check_room(out, files + spilled, "the job", "Free some, or choose fewer --tokens")
+    return plan
