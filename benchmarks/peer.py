@@ -19,7 +19,6 @@ from torch.nn import functional
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples" / "pytorch"))
 from hyper_expert import GemmaHyperExpert, gelu_tanh
 from micro_deepseek import Config, MicroDeepSeek
-from program import positive, run
 
 VOCAB_SIZE = 256
 BLOCK_SIZE = 128
@@ -38,8 +37,8 @@ class PerTokenExpert(GemmaHyperExpert):
 
     def change(self, x: Tensor) -> Tensor:
         z = gelu_tanh(plain(self.enc, x))
-        down = plain(self.g_u, z).view(-1, self.r, self.d)
-        up = plain(self.g_v, z).view(-1, self.d, self.r)
+        down = functional.linear(z, self.g_u.weight).view(-1, self.r, self.d)
+        up = functional.linear(z, self.g_v.weight).view(-1, self.d, self.r)
         base = plain(self.b_proj, gelu_tanh(plain(self.b_fc, x)))
         return base + (up @ gelu_tanh(down @ x.reshape(-1, self.d, 1))).view(x.shape)
 
@@ -168,13 +167,13 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("work", choices=WORK)
     for size, default in {"d": 2816, "c": 512, "r": 4, "b": 512}.items():
-        add(f"--{size}", type=positive, default=default, help="an expert size (%(default)s)")
-    add("--tokens", type=positive, help="in a step (512 for the expert, 2048 for the model)")
-    add("--experts", type=positive, default=4, help="in the model's layers (%(default)s)")
+        add(f"--{size}", type=int, default=default, help="an expert size (%(default)s)")
+    add("--tokens", type=int, help="in a step (512 for the expert, 2048 for the model)")
+    add("--experts", type=int, default=4, help="in the model's layers (%(default)s)")
     add("--dtype", choices=("fp32", "bf16", "autocast"), default="fp32")
     add("--compile", action="store_true", help="use torch.compile")
     add("--cache", action="store_true", help="generate with a KV cache")
-    add("--threads", type=positive, default=torch.get_num_threads())
+    add("--threads", type=int, default=torch.get_num_threads())
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--seconds", type=float, default=2.0, help="how long to time for (%(default)s)")
     flags = parser.parse_args(argv)
@@ -192,4 +191,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    main()

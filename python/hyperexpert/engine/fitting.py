@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import _engine
 from ..runtime.block import Block
-from ..runtime.hyper_expert import GemmaHyperExpert
+from ..runtime.hyper_expert import GemmaHyperExpert, expert_of
 
 Array = NDArray[np.float32]
 CPU = torch.device("cpu")
@@ -93,10 +93,6 @@ def train_expert(
 ) -> GemmaHyperExpert:
     _engine.set_threads(torch.get_num_threads())
     named, errors = _engine.distill(cache, options, parameters, on_step)
-    c, d = named["enc.weight"].shape
-    r, b = len(named["g_u.weight"]) // d, len(named["b_fc.weight"])
-    with torch.device("meta"):
-        expert = GemmaHyperExpert(d, c, r, b, normalize="input_scale" in named)
-    expert.load_state_dict(named, assign=True)
+    expert = expert_of(named)
     expert.errors = json.loads(errors)
     return expert

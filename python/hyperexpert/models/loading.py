@@ -89,11 +89,15 @@ def load_model(
         raise ValueError(f"a model whose layers stay on disk runs on the CPU, not on '{device}'")
     shapes = skeleton(name)
     loader: Any = ShrunkForCausalLM if is_shrunk(config) else type(shapes)
-    options = {"dtype": dtype, "output_loading_info": True, "trust_remote_code": False}
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "output_loading_info": True,
+        "trust_remote_code": False,
+    }
     if offload:
         options |= {"device_map": device_map(shapes), "offload_folder": offload}
     if offload and (weights := _weights_to_convert(name, shapes)):
-        loaded = loader.from_pretrained(None, config=shapes.config, state_dict=weights, **options)
+        loaded = loader.from_pretrained(None, config=config, state_dict=weights, **options)
     else:
         loaded = loader.from_pretrained(name, **options)
     model: PreTrainedModel = loaded[0]

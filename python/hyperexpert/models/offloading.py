@@ -139,7 +139,7 @@ def take_over_layers(model: PreTrainedModel, skeleton: PreTrainedModel, folder: 
     set_attributes(layers, dict(managed.named_buffers()))
     for module in layers.modules():
         if getattr(module, "config", None) is skeleton.config.get_text_config():
-            module.config = model.config.get_text_config()
+            set_attributes(module, {"config": model.config.get_text_config()})
     set_attributes(model, {layers_path(model): layers})
     for layer in layers:
         layer.register_forward_pre_hook(in_use.before_layer)

@@ -89,7 +89,8 @@ def survey(
     space: Workspace,
 ) -> dict[int, Survey]:
     """In one process."""
-    found, engine, inputs = {}, engine_for(model.device), dict[int, Activations]()
+    found, inputs = dict[int, Survey](), dict[int, Activations]()
+    engine = engine_for(model.device)
 
     def forward(index: int) -> None:
         if index >= min(layers):

@@ -1,7 +1,6 @@
 import gc
 import shutil
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hyperexpert.distilling.splicing import load_change, splice
 from hyperexpert.models.fingerprint import fingerprint
 from hyperexpert.runtime.families import decoder_layers
 from hyperexpert.runtime.layers import block_replaced, replace_block
-from tiny import COMMON, LAYERS, OwnBlock, note_origin, read_cache, tiny_model, write_expert
+from tiny import COMMON, LAYERS, ROOT, OwnBlock, note_origin, read_cache, tiny_model, write_expert
 from torch.testing import assert_close
 
 
@@ -95,7 +94,7 @@ def logged(metrics):
 
 def chunked(folder):
     (folder / "layer_1").mkdir()
-    fixture = Path(__file__).parents[1] / "fixtures/v1/chunked.safetensors"
+    fixture = ROOT / "tests/fixtures/v1/chunked.safetensors"
     shutil.copy(fixture, folder / "layer_1/expert.safetensors")
 
 

@@ -12,6 +12,7 @@ import sys
 import hyperexpert
 import pytest
 import torch
+from commands import Killed, contents, page_text, shrink, teacher_in, weights
 from hyperexpert.cli.main import main
 from hyperexpert.folder import load_folder
 from hyperexpert.healing import divergence, rounds, stages
@@ -21,7 +22,6 @@ from hyperexpert.models.weights import read_block
 from hyperexpert.runtime.families import decoder_layers
 from hyperexpert.runtime.layers import replace_block
 from safetensors.torch import load_file
-from test_command import Killed, contents, page_text, shrink, teacher_in, weights
 from tiny import LAYERS, ROOT, VOCABULARY, encode, halved, save_teacher, tiny_model
 
 ROUND_TOKENS = 512

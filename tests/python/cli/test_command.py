@@ -6,11 +6,11 @@ import random
 import shutil
 import subprocess
 import sys
-from xml.etree import ElementTree
 
 import pytest
 import torch
 import transformers as hf
+from commands import Killed, contents, evaluate, page_text, shrink, teacher_in, weights
 from hyperexpert.cli.main import main
 from hyperexpert.evaluation.quantization import rounded
 from hyperexpert.files import folder_lock
@@ -18,12 +18,7 @@ from hyperexpert.folder import load_folder
 from hyperexpert.output import folder as output
 from hyperexpert.pipeline import workspace
 from hyperexpert.pipeline.memory import MemoryPlan
-from tiny import ROOT, save_teacher, tiny_model
-
-TEMPLATE = (
-    "{% for m in messages %}<bos>{{ m.role }}\n{{ m.content }}<eos>{% endfor %}"
-    "{% if add_generation_prompt %}<bos>assistant\n{% endif %}"
-)
+from tiny import ROOT
 
 STRANGER = """
 import sys
@@ -39,23 +34,9 @@ model.save_pretrained("again")
 """
 
 
-def teacher_in(folder, name="llama", scale=1):
-    model = tiny_model(name)
-    for parameter in model.parameters():
-        parameter.data *= scale
-    save_teacher(model, folder)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     return teacher_in(tmp_path_factory.mktemp("teacher <b> é"))
-
-
-def shrink(teacher, out, *flags):
-    size = [] if {"--keep", "--max-kl"} & set(flags) else ["--keep", "0.5"]
-    main(["shrink", teacher, "--out", str(out), "--tokens", "1024", *size, *map(str, flags)])
 
 
 @pytest.fixture(scope="module")
@@ -63,24 +44,6 @@ def finished(teacher, tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
     shrink(teacher, out)
     return out
-
-
-def weights(folder):
-    return (folder / "model.safetensors").read_bytes()
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-def evaluate(capsys, folder, teacher, *flags):
-    capsys.readouterr()
-    main(["evaluate", str(folder), "--teacher", teacher, "--json", *map(str, flags)])
-    return json.loads(capsys.readouterr().out)
-
-
-def page_text(folder):
-    return "".join(ElementTree.parse(folder / "report.html").getroot().itertext())
 
 
 def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path, monkeypatch):
@@ -234,10 +197,6 @@ def test_a_finished_folder_is_not_made_again(teacher, finished, tmp_path, capsys
     with pytest.raises(ValueError, match="teacher was"):
         shrink(teacher_in(tmp_path / "other", scale=-1), out)
     assert contents(out) == contents(finished)
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.mark.parametrize("seed", range(3))
