@@ -3,7 +3,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
 
 # Each .cpp file is a program.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp)
 foreach(source ${sources})
   cmake_path(GET source STEM name)
   hyperexpert_program(${name} ${source})
@@ -13,7 +13,7 @@ hyperexpert_use_nvcc(bench)
 
 # The same with the flags that many users compile with, which must cost no speed.
 if(NOT HYPEREXPERT_HAS_NVCC)
-  hyperexpert_program(bench_native bench.cpp)
+  hyperexpert_program(bench_native cpp/bench.cpp)
   target_link_libraries(bench_native PRIVATE CLI11::CLI11)
   target_compile_options(bench_native PRIVATE -O3 -march=native)
 endif()

@@ -68,8 +68,8 @@ class Machine:
         """The instruction set, FLOP/s for fp32 and bf16, and bytes read per second."""
         return dict(json.loads(self.output([self.build / "benchmarks/limits"])))
 
-    def ours(self, flags: str) -> Timing:
-        return self._time([self.build / "benchmarks/bench"], flags, None)
+    def ours(self, flags: str, program: str = "bench") -> Timing:
+        return self._time([self.build / "benchmarks" / program], flags, None)
 
     def students(self, flags: str) -> Timing:
         return self._time([sys.executable, HERE / "students.py"], flags, None)

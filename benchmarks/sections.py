@@ -1,6 +1,7 @@
 """The suite's sections. Each yields the rows of one table, as it measures them."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -181,14 +182,29 @@ def distill(machine: Machine) -> Iterator[Row]:
             yield row("two ranks, one layer", "one rank", lambda: (rate(one, 1, 2), rate(one, 1)))
 
 
+def compiler_flags(machine: Machine) -> Iterator[Row]:
+    """The expert's step as we build it, and with the flags that many users build with."""
+    for dtype in ("fp32", "bf16"):
+        timings = {"bench": Timing(), "bench_native": Timing()}
+        for _ in range(machine.rounds):
+            for program, timing in timings.items():
+                timing.add(machine.ours(f"expert-step --c 512 --dtype {dtype}", program))
+        plain, native = (1e3 * timing.median for timing in timings.values())
+        yield {"step, c=512": dtype, "-O2, ms": plain, "-O3 -march=native, ms": native}
+
+
 def compile_time(machine: Machine) -> Iterator[Row]:
     eigen = machine.output(["pkg-config", "--cflags", "eigen3"]).split()
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-fopenmp", *eigen]
     compiler += [f"-I{HERE.parent / 'include'}", "-c", "-o", os.devnull]
-    times: dict[str, list[float]] = {"eigen_product": [], "train_expert": []}
+    times: dict[str, list[float]] = {"eigen_product": [], "train_expert": [], "shrink_block": []}
+    sources = {name: HERE / f"compile/{name}.cpp" for name in times}
+    sources["shrink_block"] = machine.build / "shrink_block.cpp"  # the manual's example
+    page = (HERE.parent / "docs/shrinking.md").read_text()
+    sources["shrink_block"].write_text(re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)[-1])
     for _ in range(machine.rounds):
         for name, seconds in times.items():
-            seconds.append(machine.wall_seconds([*compiler, HERE / f"compile/{name}.cpp"]))
+            seconds.append(machine.wall_seconds([*compiler, sources[name]]))
     for name, seconds in times.items():
         ratio = median(seconds) / median(times["eigen_product"])
         yield {"compiling": name, "seconds": median(seconds), "ratio": ratio}
@@ -223,5 +239,6 @@ SECTIONS: dict[str, Callable[[Machine], Iterator[Row]]] = {
     "tokens": growth("tokens", "expert-step --tokens", [1, 8, 64, 512, 5120]),
     "experts": growth("experts", "model-step --experts", [4, 8, 16, 32, 64]),
     "distill": distill,
+    "compiler-flags": compiler_flags,
     "compile": compile_time,
 }

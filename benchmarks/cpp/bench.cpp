@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "../examples/common/program.hpp"
+#include "../../examples/common/program.hpp"
 #include "timing.hpp"
 
 namespace {
