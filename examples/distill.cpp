@@ -18,6 +18,13 @@ void add_training_flags(CLI::App& app, hx::DistillOptions& options) {
   add_list("--c", options.c, "The width of the generators' code (d/8); several sweep");
   add_list("--r", options.r, "The rank of the generated expert (4); several sweep");
   add_list("--b", options.b, "The width of the dense base (d); several sweep");
+  const auto set_form = [&](const std::string& name) {
+    options.form = name == "gated" ? hx::GeneratorForm::gated : hx::GeneratorForm::reference;
+  };
+  app.add_option_function<std::string>("--form", set_form, "The generator's form (reference)")
+      ->check(CLI::IsMember({"reference", "gated"}));
+  app.add_option("--top-k", options.top_k, "With --form gated, the codes that a token uses (all)")
+      ->check(example::positive);
   add_list("--layers", options.layers, "The layers to train (all)");
   app.add_option("--budget", options.budget, "The most parameters over all layers");
   app.add_option("--multiple", options.multiple,
@@ -25,10 +32,11 @@ void add_training_flags(CLI::App& app, hx::DistillOptions& options) {
       ->capture_default_str();
   app.add_option("--steps", options.steps, "Steps for each layer")->capture_default_str();
   app.add_option("--batch", options.batch, "Tokens in a step")->capture_default_str();
-  app.add_option("--lr", options.lr, "The peak learning rate (0.005 * sqrt(128/d))");
+  app.add_option("--lr", options.lr,
+                 "The peak learning rate (0.005 * sqrt(128/d); gated: twice that)");
   app.add_option("--seed", options.seed, "For the weights and the order")->capture_default_str();
   app.add_flag("--normalize", options.normalize, "Normalise each token inside the expert");
-  app.add_flag("--baseline", options.baseline, "Also train a dense MLP of the same size");
+  app.add_flag("--baseline", options.baseline, "Also train dense MLPs of the same size");
   app.add_option("--chunk", options.chunk, "Tokens that share one generated U and V")
       ->capture_default_str();
   app.add_flag("--base-only", options.base_only, "Train the dense base alone, with no generator");
@@ -41,7 +49,7 @@ void add_training_flags(CLI::App& app, hx::DistillOptions& options) {
 }
 
 void print_row(const hx::Report::Row& row) {
-  std::cout << "  " << std::left << std::setw(14) << row[0] << std::setw(19) << row[1]
+  std::cout << "  " << std::left << std::setw(14) << row[0] << std::setw(34) << row[1]
             << std::right;
   for (std::size_t i = 2; i < row.size(); ++i) std::cout << ' ' << std::setw(10) << row[i];
   std::cout << '\n';
@@ -53,6 +61,8 @@ void print_results(const std::filesystem::path& out) {
   for (const hx::DistilledLayer& layer : hx::read_distilled(out)) {
     if (!layer.name.empty()) std::cout << layer.name << '\n';
     for (const hx::Report::Row& row : hx::error_table(layer)) print_row(row);
+    if (const std::string note = hx::top_k_note(layer); !note.empty())
+      std::cout << "  " << note << '\n';
   }
   std::cout << "\nReport: " << (out / "report.html").string() << '\n';
 }

@@ -92,6 +92,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   app.add_option("--c", flags.expert.c);
   app.add_option("--r", flags.expert.r);
   app.add_option("--b", flags.expert.b);
+  app.add_flag_callback(
+      "--gated", [&] { flags.expert.form = hx::GeneratorForm::gated; }, "The gated form");
+  app.add_option("--top-k", flags.expert.top_k, "With --gated; 0 is all codes");
   app.add_option("--tokens", flags.tokens, "In a step: 512 for the expert, and 2048 for the model");
   app.add_option("--experts", flags.experts, "In the model's layers");
   app.add_flag("--lean", flags.lean, "AdamW's lean mode");

@@ -21,7 +21,6 @@ struct Batch {
   Tensor<B, T> y{};           // [rows, d]
   Tensor<B, float> weight{};  // [rows]: about 1 / ‖y‖², scaled so that the identity's loss is 1
   Tensor<B, T> summary{};     // [chunks, d], or no columns where a chunk is one token
-  double progress = 1;        // the share of the stream's `steps` that came before this batch
 
   static Batch uninitialized(Index chunks, Index width, Index length = 1) {
     const Index rows = chunks * length;
@@ -133,7 +132,6 @@ class BatchStream {
   /// The same tensors each time, overwritten.
   const Batch<B, T>& next() {
     require(step_ < options_.steps, "BatchStream: its `steps`, ", options_.steps, ", are used up");
-    batch_.progress = static_cast<double>(step_) / static_cast<double>(options_.steps);
     const Index first = step_++ * chunks_ + share_.first;
     for (Index done = 0, count = 0; done < share_.count; done += count) {
       const Index position = first + done;

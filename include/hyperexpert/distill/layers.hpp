@@ -164,7 +164,7 @@ void require_room(const Job& job, const std::filesystem::path& out, const Distil
   const auto bytes = [&](std::size_t each) {
     double parameters = 0;
     for (const Sizes& sizes : grid) parameters += approximate_params(sizes);
-    return parameters * static_cast<double>(options.baseline ? 2 * each : each);
+    return parameters * static_cast<double>(options.baseline ? 3 * each : each);
   };
   const std::size_t master = std::same_as<T, Wide<T>> ? 0 : sizeof(Wide<T>);
   const std::size_t state = options.lean ? 2 * sizeof(T) : 2 * sizeof(Wide<T>) + master;
@@ -175,6 +175,7 @@ void require_room(const Job& job, const std::filesystem::path& out, const Distil
     const BudgetRange range(job.width, std::ssize(job.names), options);
     grid = {sizes_within(job.width, range.most, options)};
   }
+  for (const Sizes& sizes : grid) require_enough_codes(sizes.c, sizes.top_k);
   const double training = bytes(2 * sizeof(T) + state);
   require_memory<B>("training experts of these sizes", training);
   const auto tokens = static_cast<double>(ceil_div(options.batch, job.group.size()));

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "hyperexpert/nn/generator.hpp"
 #include "hyperexpert/train/fit.hpp"
 
 namespace hyperexpert {
@@ -16,12 +18,14 @@ struct DistillOptions {
   std::vector<Index> b{};
   Index steps = 1500;  // for each layer
   Index batch = 512;   // over all ranks
-  /// The peak rate of enc and b_fc, which the others' follow. By default 0.005 · √(128 / d).
+  /// The peak rate of enc and b_fc, which the others' follow. By default 0.005 · √(128 / d),
+  /// and twice that in the gated form.
   std::optional<double> lr{};
   std::uint64_t seed = 0;
   bool normalize = false;  // GemmaHyperExpertOptions::normalize
-  bool baseline = false;   // also train a dense MLP of each size, and save the linear map
-  bool lean = false;       // AdamWOptions::lean
+  /// Also train a plain and a gated MLP of each size, and save the better one and the linear map.
+  bool baseline = false;
+  bool lean = false;  // AdamWOptions::lean
   /// The most parameters over all layers. Trial runs share them out.
   std::optional<Index> budget{};
   std::vector<Index> layers{};  // none: all
@@ -35,16 +39,22 @@ struct DistillOptions {
   /// Sizes that `budget` chooses are rounded down to a multiple of it, if they reach it. cuBLAS's
   /// fastest kernels need 8.
   Index multiple = 1;
+  GeneratorForm form = GeneratorForm::reference;
+  Index top_k = 0;  // GemmaHyperExpertOptions::top_k
 };
 
 using DistillCallbacks = TrainCallbacks;  // the loss is about 1 for the identity
 
 namespace detail {
 
+inline void require_enough_codes(Index c, Index top_k) {
+  require(top_k <= c, "distill: `top_k` must be from 1 to c = ", c, ", but is ", top_k);
+}
+
 inline void check_options(const DistillOptions& options, DType dtype) {
   for (const Index c : options.c) require_positive("distill", "`c`", c);
   for (const Index r : options.r) require_positive("distill", "`r`", r);
-  for (const Index b : options.b) require_positive("distill", "`b`", b);
+  for (const Index b : options.b) require(b >= 0, "distill: `b` must be at least 0, but is ", b);
   require_positive("distill", "`multiple`", options.multiple);
   check_training(
       "distill", options.steps, options.lr.value_or(1),
@@ -52,6 +62,17 @@ inline void check_options(const DistillOptions& options, DType dtype) {
   require(!options.base_only ||
               (options.c.empty() && options.r.empty() && options.chunk == 1 && !options.budget),
           "distill: `base_only` trains no generator, so it takes no `c`, `r`, `chunk` or `budget`");
+  const bool gated = options.form == GeneratorForm::gated;
+  require(!options.base_only || (!gated && std::count(options.b.begin(), options.b.end(), 0) == 0),
+          "distill: `base_only` trains no generator, so it takes no `form`, and no `b` of 0");
+  require(gated || options.top_k == 0,
+          "distill: `top_k` needs the gated `form`: the reference form "
+          "sums over its codes, and was measured to do worse without some");
+  require(options.top_k >= 0, "distill: `top_k` must be from 1 to c, but is ", options.top_k);
+  for (const Index c : options.c) require_enough_codes(c, options.top_k);
+  require(!gated || options.chunk == 1,
+          "distill: the gated `form` takes no `chunk`: it never forms "
+          "a U and a V that tokens could share; use `top_k` to read fewer weights");
   require(!options.lean || dtype == DType::bf16, "distill: `lean` needs T = bfloat16");
   require(!options.budget || (options.c.size() + options.b.size() <= 1 && options.r.size() <= 1),
           "distill: `budget` chooses the sizes, so it takes at most one `r`, and one `c` or `b`");
@@ -77,8 +98,10 @@ inline Metadata settings_of(const DistillOptions& options, DType dtype) {
                     {"--lean", flag(options.lean)},
                     {"--budget", options.budget ? std::to_string(*options.budget) : "none"},
                     {"--buffer-mib", std::to_string(options.buffer_mib)}};
-  // Runs that were stored without this key have 1.
+  // Runs that were stored without these keys have the defaults.
   if (options.multiple > 1) settings["--multiple"] = std::to_string(options.multiple);
+  if (options.form == GeneratorForm::gated) settings["--form"] = to_string(options.form);
+  if (options.top_k > 0) settings["--top-k"] = std::to_string(options.top_k);
   return settings;
 }
 

@@ -32,7 +32,9 @@ struct ScaledExpert : Layer<ScaledExpert<B, T>, B, T> {
     } else {
       scaling.fold_input(expert.enc.weight.value());
       scaling.fold_input(expert.b_fc.weight.value());
-      scaling.fold_input(expert.g_u.weight.value(), expert.options().c);  // as [r, d, c]
+      // g_u is [r, d, c] in the reference form, and [r, c, d] in the gated one.
+      const bool gated = expert.form() == GeneratorForm::gated;
+      scaling.fold_input(expert.g_u.weight.value(), gated ? 1 : expert.options().c);
     }
     scaling.fold_output(expert.g_v);
     scaling.fold_output(expert.b_proj);

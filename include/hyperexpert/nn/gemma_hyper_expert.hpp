@@ -132,15 +132,6 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T>, public Gene
     return branches(tape, tape.use(x), {}, {}, nullptr);
   }
 
-  /// The same with another `top_k` for this call, as for one that falls during training.
-  template <Operand X>
-  Value change(Recorder<B>& tape, const X& x, Index top_k) const {
-    detail::check_top_k("GemmaHyperExpert", options_.form, options_.c, top_k);
-    if (options_.form == GeneratorForm::reference) return change(tape, x);
-    const Value u = branch_input(tape, tape.use(x));
-    return this->generated(tape, u, dense(tape, u, {}), top_k);
-  }
-
   /// The same for chunks x[chunks, time, d] out of their sequences, with summaries [chunks, d].
   template <Operand X, Operand S>
   Value change(Recorder<B>& tape, const X& x, const S& summaries) const {

@@ -110,14 +110,12 @@ class Generator {
   /// z = gelu(enc(x)), all c of them.
   Value codes(Recorder<B>& tape, const Value& x) const { return gelu_tanh(tape, enc(tape, x)); }
 
-  /// rest + what the generated experts make of x[..., d]. `rest` may have no value. `top_k` stands
-  /// in for the generator's own.
-  Value generated(Recorder<B>& tape, const Value& x, const Value& rest = {},
-                  std::optional<Index> top_k = {}) const {
+  /// rest + what the generated experts make of x[..., d]. `rest` may have no value.
+  Value generated(Recorder<B>& tape, const Value& x, const Value& rest = {}) const {
     const Value z = codes(tape, x);
     if (form_ == GeneratorForm::reference)
       return generated_expert(tape, x, z, g_u.weight, g_v.weight, rest);
-    return gated_expert(tape, x, z, g_u.weight, g_v.weight, top_k.value_or(top_k_), rest);
+    return gated_expert(tape, x, z, g_u.weight, g_v.weight, top_k_, rest);
   }
 
   void visit(auto&& member) const {

@@ -42,8 +42,8 @@ inline constexpr const char* errors_explained =
     "that ratio over tokens: 1 is no better than removing the block.";
 
 inline Report::Row error_row(const std::string& name, const Record& model) {
-  std::string sizes;
-  for (const char* size : {"c", "r", "b"}) {
+  std::string sizes = model.value("form", model.value("kind", ""));
+  for (const char* size : {"c", "r", "b", "top_k"}) {
     if (model.contains(size)) sizes += concat(sizes.empty() ? "" : " ", size, '=', model.at(size));
   }
   Report::Row row{name, sizes, format_count(model.value("parameters", Index{0}))};
@@ -58,7 +58,10 @@ inline Chart held_out_chart(const DistilledLayer& layer, const std::string& erro
   Chart chart{"Held-out error, " + error, "step", "relative to y − x", {}, true};
   const Record models = layer.result.value("sweep", layer.result);
   for (const auto& model : models.items()) {
-    const std::vector<Point> points = curve(layer.records, '/' + model.key() + '/' + error);
+    const bool is_gated_mlp =
+        model.value().is_object() && model.value().value("kind", "") == "gated";
+    const std::string logged = (is_gated_mlp ? "/gated_" : "/") + model.key();
+    const std::vector<Point> points = curve(layer.records, concat(logged, '/', error));
     if (!points.empty()) chart.series.push_back({model.key(), points});
   }
   const double linear = number_of(layer.result.at("linear").at(error));
@@ -114,9 +117,20 @@ inline std::vector<Report::Row> error_table(const DistilledLayer& layer) {
   return rows;
 }
 
+/// A sentence on what a top-k expert reads and leaves unused, or nothing for any other.
+inline std::string top_k_note(const DistilledLayer& layer) {
+  const Record& expert = layer.result.at("expert");
+  if (!expert.contains("top_k")) return "";
+  return detail::concat("A token reads ",
+                        format_count(expert.at("parameters_per_token").get<Index>()),
+                        " of the expert's parameters. Of its ", expert.at("c"), " codes, ",
+                        expert.at("unused_codes"), " were never chosen by a held-out token.");
+}
+
 /// Appends a layer's table and curves.
 inline void add_layer(Report& report, const DistilledLayer& layer) {
   report.table(error_table_header(), error_table(layer));
+  if (const std::string note = top_k_note(layer); !note.empty()) report.paragraph(note);
   const auto skipped =
       std::count_if(layer.records.begin(), layer.records.end(),
                     [](const Record& r) { return r.value("event", "") == "skipped"; });
