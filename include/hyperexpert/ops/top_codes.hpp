@@ -18,6 +18,8 @@ template <class T>
 struct Cut {
   using Key = std::conditional_t<std::same_as<T, double>, std::uint64_t, std::uint32_t>;
   static constexpr Key top_bit = Key{1} << (8 * sizeof(Key) - 1);
+  static constexpr Key least_bit =
+      std::same_as<T, bfloat16> ? 1U << 16 : 1U;  // that a key can have
 
   Key key;            // the codes above it are chosen,
   std::int32_t last;  // and those equal to it, up to this one
@@ -28,7 +30,7 @@ struct Cut {
     const Key size = bits & ~top_bit;
     const Key is_nan = Key{0} - Key{size > bit_cast<Key>(Wide<T>{infinity<Wide<T>>})};
     const Key sign = Key{0} - Key{bits >= top_bit};
-    return (top_bit + ((size ^ sign) - sign)) | is_nan;
+    return ((top_bit + ((size ^ sign) - sign)) | is_nan) & ~(least_bit - 1);
   }
 
   HX_KERNEL bool keeps(T value, Index code) const {
@@ -55,8 +57,7 @@ struct FindCut {
     // The largest key that keeps at least k, a bit at a time.
     Cut<T> cut{0, INT32_MAX};
     Index count = c;
-    Key bit = Cut<T>::top_bit;
-    for (; bit != 0 && count > k; bit /= 2) {
+    for (Key bit = Cut<T>::top_bit; bit >= Cut<T>::least_bit && count > k; bit /= 2) {
       const Key trial = cut.key | bit;
       const Index above =
           team.sum(c, [&](Index code) { return int{Cut<T>::key_of(row[code]) >= trial}; });

@@ -16,15 +16,17 @@ inline constexpr int streams = 4;
 
 /// Widening bfloat16 takes so many instructions that the core does not reach far enough ahead by
 /// itself.
-template <class T>
-HX_INLINE void read_ahead(const T* at) {
-  if constexpr (std::same_as<T, bfloat16>) prefetch_past<CacheLevel::l1>(at, 1024);
-}
+struct ReadAhead {
+  template <class T>
+  HX_INLINE void operator()(const T* at) const {
+    if constexpr (std::same_as<T, bfloat16>) prefetch_past<CacheLevel::l1>(at, 1024);
+  }
+};
 
 /// sums[s · step] += a · b[s] for `Count` rows of b.
-template <class Isa, int Count, class T>
-HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T>* sums,
-                        Index step) {
+template <class Isa, int Count, class T, class Ahead = ReadAhead>
+HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T>* sums, Index step,
+                        Ahead read_ahead = {}) {
   typename Isa::Vector even[Count] = {};
   typename Isa::Vector odd[Count] = {};
   Index i = 0;
@@ -52,9 +54,9 @@ HX_INLINE void add_dots(const T* a, const T* b, Index stride, Index size, Wide<T
 }
 
 /// sums += Σ a[s · step] · b[s] over `Count` rows of b.
-template <class Isa, int Count, class S, class T>
+template <class Isa, int Count, class S, class T, class Ahead = ReadAhead>
 HX_INLINE void add_scaled_rows(const S* a, Index step, const T* b, Index stride, Index size,
-                               Wide<T>* sums) {
+                               Wide<T>* sums, Ahead read_ahead = {}) {
   typename Isa::Vector weights[Count];
   HX_UNROLL
   for (int s = 0; s < Count; ++s) Isa::broadcast(weights[s], widen(a[s * step]));

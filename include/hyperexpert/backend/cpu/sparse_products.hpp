@@ -60,16 +60,16 @@ void with_vectors(const Body& body) {
   Plain<A>::run([&] { body(Plain<A>{}); });
 }
 
-/// Widens rows [rows, columns] into [all_rows, width], with zeros around them.
-template <class T>
-HX_OUTLINE void widen_rows(const T* from, Index stride, Index rows, Index columns, Wide<T>* to,
-                           Index all_rows, Index width) {
+/// Copies rows [rows, columns] into [all_rows, width], with zeros around them.
+template <class T, class A>
+HX_OUTLINE void pad_rows(const T* from, Index stride, Index rows, Index columns, A* to,
+                         Index all_rows, Index width) {
   vectorised([=] {
     for (Index row = 0; row < all_rows; ++row) {
-      Wide<T>* out = to + row * width;
+      A* out = to + row * width;
       const Index count = row < rows ? columns : 0;
-      Team::for_each(count, [=](Index i) { out[i] = widen(from[row * stride + i]); });
-      std::fill(out + count, out + width, Wide<T>{0});
+      Team::for_each(count, [=](Index i) { out[i] = static_cast<A>(from[row * stride + i]); });
+      std::fill(out + count, out + width, A{});
     }
   });
 }
@@ -82,10 +82,9 @@ HX_OUTLINE void store_rows(Wide<T>* sums, Index width, Index rows, Index columns
          width);
 }
 
-/// Some columns of all tokens, widened and side by side.
-template <class T>
+/// Some columns of all tokens, side by side as values of type A.
+template <class T, class A = Wide<T>>
 struct Slab {
-  using A = Wide<T>;
   static constexpr Index most_bytes = Index{512} << 10;  // half of an L2 cache
 
   const ChosenCodes& chosen;
@@ -114,7 +113,7 @@ struct Slab {
   /// With no x, zeros.
   void load(const T* x) const {
     const Index given = x != nullptr ? chosen.tokens : 0;
-    widen_rows(x != nullptr ? x + column : x, chosen.d, given, columns, rows, chosen.tokens, width);
+    pad_rows(x != nullptr ? x + column : x, chosen.d, given, columns, rows, chosen.tokens, width);
   }
 
   /// f(tile, where its weights start, where its values start) for each code and each group of its
@@ -136,18 +135,28 @@ struct Slab {
   }
 
   void load_weights(const CodeTile<A>& tile, const T* from) const {
-    widen_rows(from, chosen.row(0, 1), tile.rows, columns, tile.weights, code_rows, width);
+    pad_rows(from, chosen.row(0, 1), tile.rows, columns, tile.weights, code_rows, width);
   }
 };
 
-/// f(token, where the weights start, where the values start, rows) for each choice and each group
-/// of its code's rows, whose count is a type: four streams keep memory busier than one.
-template <class F>
+/// The hardware cannot guess which code comes next, so while one is read, this asks for the next.
+struct ReadNextCode {
+  std::size_t bytes;
+
+  HX_INLINE void operator()(const void* at) const { prefetch_past<CacheLevel::l2>(at, bytes); }
+};
+
+/// f(token, where the weights start, where the values start, rows, read_ahead) for each choice and
+/// each group of its code's rows, whose count is a type: four streams keep memory busier than one.
+template <class T, class F>
 HX_INLINE void each_choice(const ChosenCodes& chosen, const SparseShare& share, const F& f) {
-  for (Index code = share.first_code; code < share.end_code; ++code) {
+  for (Index code = share.first_code, next = 0; code < share.end_code; code = next) {
+    next = code + 1;
+    while (next < share.end_code && chosen.starts[next] == chosen.starts[next + 1]) ++next;
+    const ReadNextCode ahead{static_cast<std::size_t>(chosen.row(next - code, 0)) * sizeof(T)};
     for (Index place = chosen.starts[code]; place < chosen.starts[code + 1]; ++place) {
       const auto visit = [&](Index j, auto rows) {
-        f(chosen.token_at[place], chosen.row(code, j), place * chosen.r + j, rows);
+        f(chosen.token_at[place], chosen.row(code, j), place * chosen.r + j, rows, ahead);
       };
       Index j = 0;
       for (; j + streams <= chosen.r; j += streams)
@@ -174,6 +183,17 @@ HX_OUTLINE void run_gradient(const CodeTile<A>& tile, const A* values) {
   with_vectors<A, true>([&]<class Isa>(Isa /*tag*/) { tile_gradient<Isa>(tile, values); });
 }
 
+#ifdef HX_X86
+/// Two neighbouring bfloat16 are one word to the instruction that multiplies both at once.
+HX_OUTLINE void run_dots(const CodeTile<bfloat16>& tile, float* values) {
+  const auto words = [](bfloat16* pairs) { return reinterpret_cast<float*>(pairs); };
+  const CodeTile<float> paired{tile.width / 2, words(tile.slab), words(tile.weights),
+                               tile.rows,      tile.tokens,      tile.count,
+                               tile.r,         tile.ahead};
+  Avx512Bf16::run([&] { tile_dots<Avx512Bf16>(paired, values); });
+}
+#endif
+
 }  // namespace detail::cpu
 
 template <class T>
@@ -185,27 +205,39 @@ struct Kernel<detail::SparseDots<T>, EigenCpu> {
       std::fill(op.values + chosen.starts[share.first_code] * chosen.r,
                 op.values + chosen.starts[share.end_code] * chosen.r, Wide<T>{0});
       if (cpu::has_few_tokens(chosen)) return stream(op, share);
-      cpu::Slab<T>::each(chosen, share, [&](const cpu::Slab<T>& slab) {
-        slab.load(op.x);
-        slab.each_tile(op.weights, [&](const auto& tile, Index weights, Index values) {
-          if (tile.count == 0) return;
-          slab.load_weights(tile, op.weights + weights);
-          cpu::run_dots(tile, op.values + values);
-        });
-      });
+#ifdef HX_X86
+      if constexpr (std::same_as<T, bfloat16>) {
+        if (cpu_isa() == CpuIsa::avx512_bf16) return by_slab<bfloat16>(op, share);
+      }
+#endif
+      by_slab<Wide<T>>(op, share);
     });
   }
 
  private:
+  template <class A>
+  static void by_slab(const detail::SparseDots<T>& op, const detail::cpu::SparseShare& share) {
+    namespace cpu = detail::cpu;
+    cpu::Slab<T, A>::each(op.chosen, share, [&](const cpu::Slab<T, A>& slab) {
+      slab.load(op.x);
+      slab.each_tile(op.weights, [&](const auto& tile, Index weights, Index values) {
+        if (tile.count == 0) return;
+        slab.load_weights(tile, op.weights + weights);
+        cpu::run_dots(tile, op.values + values);
+      });
+    });
+  }
+
   static void stream(const detail::SparseDots<T>& op, const detail::cpu::SparseShare& share) {
     namespace cpu = detail::cpu;
     const detail::ChosenCodes& chosen = op.chosen;
     cpu::with_vectors<Wide<T>, false>([&]<class Isa>(Isa /*tag*/) {
-      cpu::each_choice(chosen, share, [&](Index token, Index weights, Index values, auto rows) {
+      const auto add = [&](Index token, Index weights, Index values, auto rows, auto ahead) {
         cpu::add_dots<Isa, decltype(rows)::value>(op.x + token * chosen.d, op.weights + weights,
-                                                  chosen.row(0, 1), chosen.d, op.values + values,
-                                                  1);
-      });
+                                                  chosen.row(0, 1), chosen.d, op.values + values, 1,
+                                                  ahead);
+      };
+      cpu::each_choice<T>(chosen, share, add);
     });
   }
 };
@@ -238,12 +270,12 @@ struct Kernel<detail::SparseSums<T>, EigenCpu> {
   static void stream(const detail::SparseSums<T>& op, const detail::cpu::Slab<T>& slab) {
     namespace cpu = detail::cpu;
     cpu::with_vectors<Wide<T>, false>([&]<class Isa>(Isa /*tag*/) {
-      cpu::each_choice(op.chosen, slab.share,
-                       [&](Index token, Index weights, Index values, auto rows) {
-                         cpu::add_scaled_rows<Isa, decltype(rows)::value>(
-                             op.values + values, 1, op.weights + weights + slab.column,
-                             op.chosen.row(0, 1), slab.columns, slab.rows + token * slab.width);
-                       });
+      const auto add = [&](Index token, Index weights, Index values, auto rows, auto ahead) {
+        cpu::add_scaled_rows<Isa, decltype(rows)::value>(
+            op.values + values, 1, op.weights + weights + slab.column, op.chosen.row(0, 1),
+            slab.columns, slab.rows + token * slab.width, ahead);
+      };
+      cpu::each_choice<T>(op.chosen, slab.share, add);
     });
   }
 };

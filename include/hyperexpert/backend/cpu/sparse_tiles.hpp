@@ -46,14 +46,15 @@ struct CodeTile {
 };
 
 template <class Isa, class A>
-HX_INLINE void totals(const typename Isa::Vector (&sums)[code_rows], A* out) {
+HX_INLINE void totals(Isa /*tag*/, const typename Isa::Vector (&sums)[code_rows], A* out)
+  requires requires { &Isa::total; }
+{
   for (int j = 0; j < code_rows; ++j) out[j] = Isa::total(sums[j]);
 }
 
 #ifdef HX_X86
 /// Four totals for little more than the price of one. The masked forms spare g++ 12's warnings.
-template <>
-HX_AVX512 inline void totals<Avx512, float>(const Avx512::Vector (&sums)[code_rows], float* out) {
+HX_AVX512 inline void totals(Avx512 /*tag*/, const Avx512::Vector (&sums)[code_rows], float* out) {
   __m512 pairs[2];
   for (Index i = 0; i < 2; ++i) {
     const __m512 a = sums[2 * i].value;
@@ -96,7 +97,7 @@ HX_INLINE void tile_dots(CodeTile<A> tile, A* values) {
     }
     A dots[group][code_rows];
     HX_UNROLL
-    for (int i = 0; i < group; ++i) totals<Isa>(sums[i], dots[i]);
+    for (int i = 0; i < group; ++i) totals(Isa{}, sums[i], dots[i]);
     for (Index i = 0; i < smaller(group, tile.count - first); ++i) {
       A* out = values + (first + i) * tile.r;
       if (tile.rows == code_rows) {
