@@ -25,14 +25,16 @@ macro(plant name header right wrong case symptom)
                                                        PASS_REGULAR_EXPRESSION "${symptom}")
 endmacro()
 
+set(products "products_agree_with_a_loop<float>")
+set(attention "attention_agrees_with_the_formulas<float>")
 set(wrong_values "check .* has failed")
 set(overrun "AddressSanitizer: use-after-poison|outside its allocation")
-plant(transpose product "operation(p.a)" "CUBLAS_OP_N" "products*<float>" "${wrong_values}")
-plant(short_leading_dimension product "p.a.stride" "p.k - 1" "products*<float>" "cublasGemmEx failed")
-plant(long_leading_dimension product "p.b.stride" "p.b.stride + 1" "products*<float>" "${overrun}")
+plant(transpose product "operation(p.a)" "CUBLAS_OP_N" ${products} "${wrong_values}")
+plant(short_leading_dimension product "p.a.stride" "p.k - 1" ${products} "cublasGemmEx failed")
+plant(long_leading_dimension product "p.b.stride" "p.b.stride + 1" ${products} "${overrun}")
 plant(row_bound rows "row < count" "row <= count" teams* "${overrun}")
-plant(tile_bound tiles "row < rows" "row <= rows" "attention*<float>" "${overrun}")
-plant(causal_bound attention "key < op.end_key(query)" "key + 1 < op.end_key(query)" "attention*<float>"
+plant(tile_bound tiles "row < rows" "row <= rows" ${attention} "${overrun}")
+plant(causal_bound attention "key < op.end_key(query)" "key + 1 < op.end_key(query)" ${attention}
       "${wrong_values}")
 plant(barrier team "__syncthreads()" "__syncwarp()" teams* "${wrong_values}")
 
