@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from hyperexpert.calibration.data import Calibration, default_tokens, gather
-from hyperexpert.calibration.documents import read_documents
+from hyperexpert.calibration.documents import read_text
 from hyperexpert.calibration.layouts import LAYOUTS
 from hyperexpert.calibration.windows import BATCH_TOKENS, batches_of, token_sequences
 from hyperexpert.calibration.writing import Writer
@@ -21,6 +21,7 @@ from hyperexpert.cli.flags import layer_list, positive
 from hyperexpert.cli.main import run
 from hyperexpert.evaluation.variants import as_it_is, measure, with_blocks
 from hyperexpert.models.loading import load_model
+from hyperexpert.models.portable import portable_units
 from hyperexpert.models.running import running
 from hyperexpert.pipeline.progress import Progress
 from hyperexpert.pipeline.workspace import Workspace
@@ -110,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     flags.work.mkdir(parents=True, exist_ok=True)
     model, tokenizer = load_model(flags.model), AutoTokenizer.from_pretrained(flags.model)
-    documents = read_documents([flags.text], tokenizer)
+    documents = read_text([flags.text], tokenizer, 8192).documents()
     windows, _ = token_sequences(documents, tokenizer, model.config, limit=8192, spread=True)
     space, variants = Workspace(checkpoints=flags.work), [as_it_is("teacher", model)]
     with running(model):
@@ -118,7 +119,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         sample = data_for(Method(), writer, SURVEY_BATCHES * BATCH_TOKENS).training
         every = range(model.config.get_text_config().num_hidden_layers)
         packed = space.cached("survey", lambda: pack(survey(model, sample, every, 0, space)))
-        surveys = {index: unpack(packed, index) for index in flags.layers}
+        surveys = {
+            i: replace(unpack(packed, i), units=portable_units(model, i)) for i in flags.layers
+        }
         for name, seed in product(flags.rows, range(flags.seeds)):
             data = data_for(ROWS[name], writer, flags.tokens)
             students = students_by(ROWS[name], model, data, surveys, flags.keep, seed)

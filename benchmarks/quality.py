@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from ablation import Method, data_for
-from hyperexpert.calibration.documents import read_documents
+from hyperexpert.calibration.documents import read_text
 from hyperexpert.calibration.sampling import continuations
 from hyperexpert.calibration.windows import count_tokens, tokenize
 from hyperexpert.calibration.writing import Writer
@@ -90,8 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows |= {f"  {name}": made[name] for name in made if name.startswith(BASELINES)}
             variants += [with_blocks(name, teacher, blocks) for name, blocks in rows.items()]
         texts = {
-            path: text_batches(read_documents([path], tokenizer), writer, positive(tokens), None)
-            for path, tokens in flags.text
+            path: text_batches(read_text([path], tokenizer, tokens).documents(), writer, tokens)
+            for path, tokens in ((path, positive(count)) for path, count in flags.text)
         }
         if tokenizer.chat_template:
             texts["chat"] = chats(writer)

@@ -27,10 +27,10 @@ def folder_lock(folder: Path) -> Iterator[None]:
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(
-                f"another run is writing to {folder}: wait for it, or choose another --out"
-            ) from None
+        except OSError as error:  # Any other means a file system with no locks.
+            if isinstance(error, BlockingIOError):
+                advice = "wait for it, or choose another --out"
+                raise OSError(f"another run is writing to {folder}: {advice}") from None
         yield
     finally:
         os.close(descriptor)

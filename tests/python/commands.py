@@ -4,6 +4,8 @@ import json
 from xml.etree import ElementTree
 
 from hyperexpert.cli.main import main
+from hyperexpert.pipeline import memory
+from published import save_published
 from tiny import save_teacher, tiny_model
 
 TEMPLATE = (
@@ -16,7 +18,7 @@ def teacher_in(folder, name="llama", scale=1):
     model = tiny_model(name)
     for parameter in model.parameters():
         parameter.data *= scale
-    save_teacher(model, folder)
+    save_teacher(model, folder, save_published)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return str(folder)
 
@@ -24,6 +26,11 @@ def teacher_in(folder, name="llama", scale=1):
 def shrink(teacher, out, *flags):
     size = [] if {"--keep", "--max-kl"} & set(flags) else ["--keep", "0.5"]
     main(["shrink", teacher, "--out", str(out), "--tokens", "1024", *size, *map(str, flags)])
+
+
+def force_to_disk(monkeypatch):
+    """A tiny model needs about as much memory either way, so no limit would send it there."""
+    monkeypatch.setattr(memory, "plan_memory", lambda *_: memory.MemoryPlan(True, activations=0))
 
 
 def weights(folder):

@@ -52,6 +52,17 @@ DEEPSEEK = LLAMA | {
     "v_head_dim": 8,
 }
 
+HYBRID = LLAMA | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 8,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+HYBRID_MOE = HYBRID | QWEN | {"shared_expert_intermediate_size": 16}
+GLM = {key: value for key, value in DEEPSEEK.items() if not key.endswith(("_rank", "head_dim"))}
+
 
 def gemma(per_layer_input=0, moe=True, **others):
     """As in the real ones, global layers have other heads, and the rest see only a window."""
@@ -76,6 +87,7 @@ CONFIGS = {
     "deepseek-v2": lambda: hf.DeepseekV2Config(**DEEPSEEK, topk_method="group_limited_greedy"),
     "deepseek-v2-greedy": lambda: hf.DeepseekV2Config(**DEEPSEEK, topk_method="greedy"),
     "deepseek-v3": lambda: hf.DeepseekV3Config(**DEEPSEEK),
+    "ernie4_5": lambda: hf.Ernie4_5Config(**LLAMA, head_dim=8, use_bias=True),
     "gemma": lambda: hf.GemmaConfig(**LLAMA, head_dim=8),
     "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=8, sliding_window=8),
     "gemma3": lambda: hf.Gemma3TextConfig(**LLAMA, head_dim=8, sliding_window=8),
@@ -88,6 +100,10 @@ CONFIGS = {
         use_double_wide_mlp=True,
     ),
     "gemma4-multimodal": lambda: hf.Gemma4Config(text_config=gemma()),
+    "gemma4-unified": lambda: hf.Gemma4UnifiedTextConfig(
+        **LLAMA, head_dim=8, global_head_dim=16, sliding_window=8
+    ),
+    "glm4-moe": lambda: hf.Glm4MoeConfig(**GLM, head_dim=8),
     "gpt2": lambda: hf.GPT2Config(**COMMON),
     "gpt-neox": lambda: hf.GPTNeoXConfig(**COMMON, intermediate_size=24),
     "gpt-neox-serial": lambda: hf.GPTNeoXConfig(
@@ -98,10 +114,16 @@ CONFIGS = {
     ),
     "granite": lambda: hf.GraniteConfig(**LLAMA, **GRANITE, mlp_bias=True),
     "granitemoe": lambda: hf.GraniteMoeConfig(**MIXTRAL, **GRANITE),
+    "lfm2": lambda: hf.Lfm2Config(
+        **LLAMA | {"intermediate_size": 36}, block_multiple_of=8, full_attn_idxs=[1]
+    ),
     "llama": lambda: hf.LlamaConfig(**LLAMA),
+    "ministral": lambda: hf.MinistralConfig(**LLAMA, head_dim=8, sliding_window=8),
+    "ministral3": lambda: hf.Ministral3Config(**LLAMA, head_dim=8),
     "mistral": lambda: hf.MistralConfig(**LLAMA, sliding_window=8),
     "mixtral": lambda: hf.MixtralConfig(**MIXTRAL),
     "olmo2": lambda: hf.Olmo2Config(**LLAMA),
+    "olmo3": lambda: hf.Olmo3Config(**LLAMA, sliding_window=8),
     "olmoe": lambda: hf.OlmoeConfig(**LLAMA, num_experts=4, num_experts_per_tok=2),
     "phi3": lambda: hf.Phi3Config(**LLAMA, original_max_position_embeddings=CONTEXT),
     "qwen2": lambda: hf.Qwen2Config(**LLAMA),
@@ -110,12 +132,15 @@ CONFIGS = {
     "qwen3-moe": lambda: hf.Qwen3MoeConfig(
         **QWEN, head_dim=8, mlp_only_layers=[1], norm_topk_prob=True
     ),
+    "qwen3-next": lambda: hf.Qwen3NextConfig(**HYBRID_MOE),
+    "qwen3_5": lambda: hf.Qwen3_5TextConfig(**HYBRID),
+    "qwen3_5-moe": lambda: hf.Qwen3_5MoeTextConfig(**HYBRID_MOE),
     "smollm3": lambda: hf.SmolLM3Config(**LLAMA),
     "starcoder2": lambda: hf.Starcoder2Config(**LLAMA),
 }
 # One for each way that a layer holds its block, for tests that do not depend on the block's inside.
 LAYOUTS = [
-    *(name for name in CONFIGS if name.startswith("gemma4")),
+    *(name for name in CONFIGS if name.startswith("gemma4") and "unified" not in name),
     *("gpt2", "gpt-oss", "granitemoe", "llama", "olmo2", "qwen3-moe"),
 ]
 
@@ -131,7 +156,7 @@ def tiny_model(name):
     return model
 
 
-def save_teacher(model, folder):
+def save_teacher(model, folder, save=lambda model, folder: model.save_pretrained(folder)):
     """Saves the model with a tokenizer of one token a character, which adds BOS but for GPT-2."""
     vocabulary = {token: index for index, token in enumerate(VOCABULARY)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
@@ -142,7 +167,7 @@ def save_teacher(model, folder):
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<bos>").save_pretrained(
         folder
     )
-    model.save_pretrained(folder)
+    save(model, Path(folder))
     return str(folder)
 
 
@@ -158,9 +183,9 @@ def encode(text):
 
 def block_norm(layer):
     """The module whose input is X."""
-    if isinstance(layer, hf.models.olmo2.modeling_olmo2.Olmo2DecoderLayer):
+    if type(layer).__name__.startswith(("Olmo2", "Olmo3")):
         return layer.mlp
-    names = ("pre_feedforward_layernorm", "ln_2", "post_attention_layernorm")
+    names = ("pre_feedforward_layernorm", "ln_2", "ffn_norm", "post_attention_layernorm")
     return next(getattr(layer, name) for name in names if hasattr(layer, name))
 
 
@@ -173,7 +198,11 @@ class OwnBlock(torch.nn.Module):
 
     def forward(self, x):
         layer = self.layer
-        mlp = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+        mlp = next(
+            getattr(layer, n)
+            for n in ("block_sparse_moe", "feed_forward", "mlp")
+            if hasattr(layer, n)
+        )
         change = mlp(x if block_norm(layer) is mlp else block_norm(layer)(x))
         if isinstance(change, tuple):
             change = change[0]

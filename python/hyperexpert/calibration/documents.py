@@ -1,114 +1,192 @@
-"""Reads users' text files as documents."""
+"""Reads users' files as documents. `_documents` has a branch for each format.
 
+All of the text is read once, as a stream, and only a sample as large as the job can use is kept.
+"""
+
+import bz2
+import codecs
+import gzip
+import hashlib
+import heapq
+import io
 import json
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain
+import lzma
+import random
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import ijson
 from jinja2 import TemplateError
+from pyarrow import ArrowException, parquet
 from transformers import PreTrainedTokenizerBase
 
 from ..files import visible
+from .records import NotTextError, document_of
 
-JSON_LINES = (".jsonl", ".ndjson")
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+PASSAGE = 16_384  # Characters that are kept or dropped together.
+CHARACTERS_PER_TOKEN, LEAST_SAMPLE = 8, 1 << 22  # Generous: English has about 4.
+
+Document = Iterable[str]  # In pieces.
 
 
-def read_plain(path: Path) -> str:
-    """UTF-8 text, with LF ends and no BOM."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path} is not UTF-8 text: line {line} has the byte {error.object[error.start]:#x}. "
-            "If it is UTF-16 or Windows-1252, save it as UTF-8; if it is compressed, unpack it"
-        ) from error
-    if (at := text.find("\0")) >= 0:
-        line = text.count("\n", 0, at) + 1
-        raise ValueError(
-            f"{path} has a NUL byte in line {line}, so it is probably UTF-16 or not text at all. "
-            "Save it as UTF-8"
-        )
+@dataclass
+class Text:
+    """A sample of a text: each passage's position, whether it starts a document, and itself."""
+
+    passages: list[tuple[int, bool, str]] = field(default_factory=list)
+    characters: int = 0  # Of the whole text, as is the digest.
+    digest: str | None = None
+
+    def documents(self, begin: int = 0, end: int | None = None) -> list[str]:
+        """What is kept of those characters. Neighbouring passages are joined again."""
+        found, reached = list[list[str]](), None
+        for position, starts, passage in self.passages:
+            stop = None if end is None else max(end - position, 0)
+            if piece := passage[max(begin - position, 0) : stop]:
+                found += [[]] if starts or position != reached else []
+                found[-1].append(piece)
+                reached = position + len(passage)
+        return ["".join(pieces) for pieces in found]
+
+    @property
+    def last_tenth(self) -> int:
+        """Where it begins."""
+        return self.characters - self.characters // 10
+
+
+def read_text(
+    paths: Sequence[str | Path],
+    tokenizer: PreTrainedTokenizerBase,
+    tokens: int,
+    *,
+    text_field: str | None = None,
+    from_start: bool = False,
+    say: Callable[[str], object] = lambda _line: None,
+) -> Text:
+    """Keeps enough for so many tokens: passages from all over the text, or its first ones."""
+    text, digest, draws, skipped = Text(), hashlib.sha256(b'["'), random.Random(0), list[str]()
+    kept: list[tuple[float, int, bool, str]] = []  # A heap: the first to be dropped is on top.
+    room = max(CHARACTERS_PER_TOKEN * tokens, LEAST_SAMPLE)
+    read = partial(_documents, to_text=partial(document_of, tokenizer=tokenizer, field=text_field))
+    for document in (d for file in _text_files(paths, read, skipped) for d in read(file)):
+        for number, passage in enumerate(document):
+            # The digest is that of json.dumps(all the documents).
+            digest.update(b'", "' * (number == 0 < text.characters))
+            digest.update(json.dumps(passage)[1:-1].encode())
+            rank = -text.characters if from_start else draws.random()
+            heapq.heappush(kept, (rank, text.characters, number == 0, passage))
+            text.characters, room = text.characters + len(passage), room - len(passage)
+            while room + len(kept[0][3]) <= 0:
+                room += len(heapq.heappop(kept)[3])
+    note = (
+        f"skipped {len(skipped)} files that are not text, such as: {skipped[0]}" if skipped else ""
+    )
+    if paths and not any(passage.strip() for *_, passage in kept):
+        raise ValueError(f"there is no text in {', '.join(map(str, paths))}. {note}".strip(". "))
+    if note:
+        say(note)
+    digest.update(b'"]')
+    text.passages = sorted(entry[1:] for entry in kept)
+    text.digest = digest.hexdigest()[:16] if kept else None
     return text
 
 
-def read_documents(paths: Sequence[str | Path], tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """One for each plain file, and for each line of a .jsonl file; folders are read in name order.
+def _text_files(
+    paths: Sequence[str | Path], read: Callable[[Path], Iterator[Document]], skipped: list[str]
+) -> Iterator[Path]:
+    """A file that is named must be text. In a folder, others are noted in `skipped`."""
+    seen = set[Path]()  # Links may lead anywhere, also back to the root.
 
-    A line has `text`, or `messages`, which go through the tokenizer's chat template.
-    """
-    documents: list[str] = []
+    def within(folder: Path) -> Iterator[Path]:
+        seen.add(folder.resolve())
+        for path in visible(folder):
+            if not (path.is_dir() or path.is_file()):
+                skipped.append(f"{path} is a broken link, or no regular file")
+            elif path.resolve() in seen:
+                continue
+            elif path.is_dir():
+                yield from within(path)
+            else:
+                seen.add(path.resolve())
+                try:
+                    for document in islice(read(path), 1):  # A plain file, or a first record.
+                        sum(map(len, document))
+                    yield path
+                except NotTextError as error:
+                    skipped.append(str(error))
+
     for path in map(Path, paths):
-        if not (files := list(_files(path))):
-            raise ValueError(f"the folder {path} holds no files")
-        for file in files:
-            if file.suffix.lower() == ".json":
-                raise ValueError(
-                    f"{file} could be records or text. Name it .jsonl if each line is a record "
-                    'with "text" or "messages", or .txt to read it as it stands'
+        yield from within(path) if path.is_dir() else [path]
+
+
+def _documents(path: Path, to_text: Callable[[Any], str]) -> Iterator[Document]:
+    """A pipe has no suffix to go by, so there the first bytes tell JSON from plain text."""
+    opener = OPENERS.get(path.suffix.lower())
+    suffix = (path.with_suffix("") if opener else path).suffix.lower()
+    with (opener or open)(path, "rb") as stream, _unpacking(path):
+        if stream.peek(3).startswith(codecs.BOM_UTF8):
+            stream.read(3)
+        start = stream.peek(1).lstrip()
+        if suffix == ".parquet":
+            batches = parquet.ParquetFile(stream, buffer_size=1 << 20).iter_batches(64)
+            yield from _records(path, "row", (r for b in batches for r in b.to_pylist()), to_text)
+        elif suffix in (".jsonl", ".ndjson"):
+            lines = _decoded(path, stream, lambda text: text.readline())
+            yield from _records(path, "line", lines, lambda s: s.strip() and to_text(json.loads(s)))
+        elif suffix == ".json" or (not suffix and re.match(rb'(\[\s*)?{\s*"', start)):
+            prefix = "item" if start.startswith(b"[") else ""
+            values = ijson.items(stream, prefix, multiple_values=True, use_float=True)
+            yield from _records(path, "record", values, to_text)
+        else:
+            yield _decoded(path, stream, lambda text: text.read(PASSAGE))
+
+
+@contextmanager
+def _unpacking(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, ArrowException) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    except ijson.JSONError as error:
+        raise NotTextError(f"{path} is not JSON: {str(error).splitlines()[0]}") from error
+
+
+def _decoded(path: Path, stream: Any, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
+    """As UTF-8 with LF ends. A byte that is not UTF-8 comes through as a lone surrogate."""
+    line, text = 1, io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+    with _unpacking(path):
+        for piece in iter(partial(read, text), ""):
+            if bad := re.search("[\0\udc80-\udcff]", piece):
+                line += piece.count("\n", 0, bad.start())
+                raise NotTextError(
+                    f"{path} is not UTF-8 text: line {line} has the byte {ord(bad[0]) & 255:#04x}. "
+                    "If it is UTF-16 or Windows-1252, save it as UTF-8"
                 )
-            is_records = file.suffix.lower() in JSON_LINES
-            documents += _records(file, tokenizer) if is_records else [read_plain(file)]
-    if paths and not any(document.strip() for document in documents):
-        raise ValueError(f"there is no text in {', '.join(map(str, paths))}")
-    return [document for document in documents if document]
+            line += piece.count("\n")
+            yield piece
 
 
-def _files(path: Path) -> Iterable[Path]:
-    return chain.from_iterable(map(_files, visible(path))) if path.is_dir() else [path]
-
-
-def _records(path: Path, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
-    for number, line in enumerate(read_plain(path).split("\n"), 1):
+def _records(
+    path: Path, unit: str, records: Iterable[Any], to_text: Callable[[Any], str]
+) -> Iterator[Document]:
+    for number, record in enumerate(records, 1):
         try:
-            if line.strip():
-                document = _document(json.loads(line), tokenizer)
-                if b"\0" in document.encode():  # Which also refuses half a surrogate pair.
-                    raise ValueError("its text has a NUL, so it was probably decoded wrongly")
-                yield document
+            text = to_text(record)
+            if b"\0" in text.encode():  # Which also refuses half a surrogate pair.
+                raise ValueError("its text has a NUL, so it was probably decoded wrongly")
         except json.JSONDecodeError as error:
             cause = f"{error.msg} at column {error.colno}; each line must be one JSON object"
-            raise ValueError(f"{path}, line {number}: {cause}") from error
-        except (ValueError, TypeError, TemplateError) as error:
-            raise ValueError(f"{path}, line {number}: {error}") from error
-
-
-def _document(record: Any, tokenizer: PreTrainedTokenizerBase) -> str:
-    if not isinstance(record, dict):
-        raise ValueError(f"it must be a JSON object, but is {json.dumps(record):.60}")
-    text, messages = record.get("text"), record.get("messages")
-    if messages is None:
-        if text is None and "text" in record:  # An empty cell of the table that it came from.
-            return ""
-        if not isinstance(text, str):
-            raise ValueError(
-                f'it needs a string "text" or a list "messages": {json.dumps(record):.80}'
-            )
-        return text
-    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise ValueError('"messages" must list objects with the strings "role" and "content"')
-    if not tokenizer.chat_template:
-        raise ValueError('it has "messages", but the model has no chat template: give "text"')
-    # Templates compare roles exactly, and most print one that they do not know.
-    messages = [message | {"role": message["role"].strip().lower()} for message in messages]
-    return str(tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False))
-
-
-def _is_message(message: Any) -> bool:
-    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-        return False
-    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
-
-
-def split_last_tenth(documents: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The first nine tenths of the characters, and the rest."""
-    if not documents:
-        return [], []
-    starts = [0, *accumulate(map(len, documents))]
-    cut = starts[-1] - starts[-1] // 10
-    index = min(bisect_right(starts, cut), len(documents)) - 1
-    head, tail = documents[index][: cut - starts[index]], documents[index][cut - starts[index] :]
-    first, last = [*documents[:index], head], [tail, *documents[index + 1 :]]
-    return list(filter(None, first)), list(filter(None, last))
+            raise ValueError(f"{path}, {unit} {number}: {cause}") from error
+        except (ValueError, TypeError, KeyError, AttributeError, TemplateError) as error:
+            kind = NotTextError if isinstance(error, NotTextError) else ValueError
+            raise kind(f"{path}, {unit} {number}: {error}") from error
+        if text:
+            yield [text[at : at + PASSAGE] for at in range(0, len(text), PASSAGE)]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 CACHED_LOGITS = 1 << 18  # As many as a CPU's cache holds through a softmax.
 
@@ -83,9 +83,13 @@ def continuations(
     ids, temperatures = ids[share].to(model.device), temperatures[share].to(model.device)
     if not len(ids):
         return ids.cpu()
-    depth = model.config.get_text_config().num_hidden_layers
-    renamed = "cache" in inspect.signature(model.forward).parameters  # Within transformers 5.
-    cache = Cache(layers=[_ReservedLayer(len(ids), length) for _ in range(depth)])
+    cache = DynamicCache(config=model.config)
+    if all(isinstance(layer, DynamicLayer) for layer in cache.layers):
+        depth = model.config.get_text_config().num_hidden_layers
+        cache.layers = [_ReservedLayer(len(ids), length) for _ in range(depth)]
+    else:  # Linear attention and convolutions keep states of their own, which rows cannot share.
+        common = 0
+    renamed = "cache" in inspect.signature(type(model).forward).parameters  # Within transformers 5.
     options = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
     if common > 1:
         model(ids[:1, : common - 1], logits_to_keep=1, **options)

@@ -1,5 +1,6 @@
 """Cuts documents into windows of tokens."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -11,6 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from ..runtime.families import family_of
 
 DEFAULT_CONTEXT, BATCH_TOKENS = 512, 1024
+PIECE = 1 << 16  # Characters at once: a tokenizer takes hundreds of bytes for each token.
+WORD = re.compile(r"(?<=\S) (?=\w)")
 WHOLE_UP_TO = 8  # Times the limit: a text up to so long is tokenized whole to spread windows.
 
 
@@ -38,15 +41,16 @@ def tokenize(
     tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None, at: int = 0
 ) -> list[int]:
     """The first `limit` tokens from character `at`, without tokenizing all of a large corpus."""
-    # A cut changes only the last few tokens, so ask for more than are kept.
-    wanted = None if limit is None else limit + 64
-    characters = len(text) if wanted is None else 4 * wanted
-    while True:
-        piece = text[at : at + characters]
-        ids: list[int] = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
-        if at + characters >= len(text) or (wanted is not None and len(ids) >= wanted):
-            return ids[:limit]
-        characters *= 2
+    ids: list[int] = []
+    while at < len(text) and (limit is None or len(ids) < limit):
+        end = at + (PIECE if limit is None else min(8 * (limit - len(ids)) + 256, PIECE))
+        if end < len(text):  # Before a word, where a tokenizer would part the text anyway.
+            end = max(
+                (word.start() for word in WORD.finditer(text, (at + end) // 2, end)), default=end
+            )
+        ids += tokenizer.encode(text[at:end], add_special_tokens=False, verbose=False)
+        at = end
+    return ids[:limit]
 
 
 def token_stream(
@@ -76,7 +80,7 @@ def context_for(config: PreTrainedConfig, context: int | None) -> int:
     context = context or min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
     if not 2 <= context <= (longest or context):
         limit = f"from 2 to the model's {longest}" if longest else "at least 2"
-        raise ValueError(f"--context is {context}, but must be {limit}")
+        raise ValueError(f"`context` is {context}, but must be {limit}")
     return context
 
 

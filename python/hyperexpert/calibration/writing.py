@@ -4,7 +4,9 @@ import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import takewhile
 from math import ceil
+from operator import eq
 from typing import Protocol
 
 import torch
@@ -18,9 +20,10 @@ from ..runtime.families import decoder_layers
 from .layouts import laid_out
 from .openings import Openings
 from .sampling import continuations
-from .windows import context_for, start_tokens, tokenize, windows_of
+from .windows import context_for, start_tokens, token_sequences, tokenize, windows_of
 
 SAMPLE_LENGTH, CHAT_LENGTH = 128, 192
+AFTER_PROMPT = 120  # The least tokens for a question and its answer.
 KV_BYTES, MOST_SEQUENCES = 1 << 30, 256  # For one batch of samples.
 
 Tensors = dict[str, Tensor]
@@ -56,18 +59,23 @@ class Writer:
     """Has the teacher write, in batches that an interrupted run need not write again."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, seed: int, job: Job
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        seed: int,
+        job: Job,
+        context: int | None = None,
     ) -> None:
+        """With a `context`, its windows have that length, and otherwise several."""
         self.model, self.tokenizer, self.seed, self.job = model, tokenizer, seed, job
-        self.openings = Openings(tokenizer, seed)
+        self.openings, self.context = Openings(tokenizer, seed), context
         self.start = start_tokens(tokenizer, model.config)
 
     def write(self, plain: int, chat: int) -> list[Tensor]:
         """Groups of windows with about so many tokens of each kind."""
-        context = context_for(self.model.config, None)
-        length, chat_length = min(SAMPLE_LENGTH, context), min(CHAT_LENGTH, context)
+        length = min(SAMPLE_LENGTH, context_for(self.model.config, None))
         openings = [self._plain_opening() for _ in range(ceil(plain / length))]
-        questions = [self._chat_opening() for _ in range(ceil(chat / chat_length))]
+        questions, chat_length = self._chat_openings(chat) if chat else ([], 1)
         steps = len(openings) * (length - 1) + len(questions) * (chat_length - 1)
         with self.job.stage("writing text", steps) as advance:
             special = self.tokenizer.all_special_ids
@@ -77,13 +85,29 @@ class Writer:
         rows = samples[:, len(self.start) :].tolist()
         texts = (self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in rows)
         document = "\n".join(laid_out(str(text), pick) for text in texts)
-        return [*windows_of([document], self.tokenizer, self.model.config), chats]
+        if self.context is None:
+            return [*windows_of([document], self.tokenizer, self.model.config), chats]
+        windows, rest = token_sequences([document], self.tokenizer, self.model.config, self.context)
+        return [windows, rest[None], chats]
 
     def _plain_opening(self) -> list[int]:
         return self.start + tokenize(self.tokenizer, self.openings.plain())
 
-    def _chat_opening(self) -> list[int]:
-        messages = [{"role": "user", "content": self.openings.question()}]
+    def _chat_openings(self, tokens: int) -> tuple[list[list[int]], int]:
+        """And the chats' length. A long default system prompt makes them longer or, where the
+        context is too short for that, loses its beginning."""
+        one, other = (self._chat_opening(question) for question in ("a", "b"))
+        prompt = len(list(takewhile(bool, map(eq, one, other))))
+        context = context_for(self.model.config, self.context)
+        length = min(max(CHAT_LENGTH, prompt + AFTER_PROMPT), context)
+        first = len(self.start) + max(prompt - max(length - AFTER_PROMPT, length // 2), 0)
+        questions = (
+            self.openings.question() for _ in range(ceil(tokens / min(length, CHAT_LENGTH)))
+        )
+        return [self.start + self._chat_opening(question)[first:] for question in questions], length
+
+    def _chat_opening(self, question: str) -> list[int]:
+        messages = [{"role": "user", "content": question}]
         text = self.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )

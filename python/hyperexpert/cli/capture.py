@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from ..calibration.documents import read_documents, split_last_tenth
 from ..calibration.windows import count_tokens, start_tokens, token_sequences
 from ..distilling.capture import capture, check_unused
 from ..files import check_room, free_bytes, size_text
 from ..models.loading import load_config, load_model
+from ..models.source import Source, find_source
 from ..pipeline.progress import Progress
 from ..runtime.families import check_layer
 from . import flags as kinds
@@ -38,29 +38,30 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    config, dtype = load_config(flags.model), DTYPES[flags.dtype]
+    source = find_source(flags.model, flags.revision)
+    config, dtype = load_config(source), DTYPES[flags.dtype]
     layers = kinds.layers_of(flags) or list(range(config.num_hidden_layers))
     for layer in layers:
         check_layer(config, layer)
     check_unused(flags.out, layers)
-    batches, row_bytes = _batches(flags, config), 2 * config.hidden_size * dtype.itemsize
+    batches, row_bytes = _batches(flags, source, config), 2 * config.hidden_size * dtype.itemsize
     size = len(layers) * sum(b.numel() * row_bytes + 8 * len(b) + HEADER_BYTES for b in batches)
     print(f"disk: {size_text(size)} needed, {size_text(free_bytes(flags.out))} free", flush=True)
     check_room(flags.out, size, "the cache", "Choose fewer --tokens or --layers, or --dtype bf16")
     with TemporaryDirectory(prefix="weights-") as scratch:
         offload = Path(scratch) if flags.stream else None
-        model = load_model(flags.model, flags.device, offload=offload)
+        model = load_model(source, flags.device, offload=offload)
         capture(model, _with_progress(batches), layers, flags.out, dtype)
     print(f"wrote layers {', '.join(map(str, layers))} to {flags.out}")
 
 
-def _batches(flags: Namespace, config: PreTrainedConfig) -> list[Tensor]:
+def _batches(flags: Namespace, source: Source, config: PreTrainedConfig) -> list[Tensor]:
     """A short last sequence is a batch of its own, so nothing is ever padded."""
     if not flags.text:
         raise ValueError("capture needs --text")
-    tokenizer = AutoTokenizer.from_pretrained(flags.model)
-    documents = read_documents(flags.text, tokenizer)
-    documents = documents if flags.whole_text else split_last_tenth(documents)[0]
+    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    text = kinds.text_of(flags, tokenizer, flags.tokens, from_start=True)
+    documents = text.documents(end=None if flags.whole_text else text.last_tenth)
     windows, last = token_sequences(documents, tokenizer, config, flags.context, flags.tokens)
     count = windows.numel() + len(last)
     if count < 2 or (count != flags.tokens and count < 2 + len(start_tokens(tokenizer, config))):

@@ -4,13 +4,12 @@ import json
 import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from transformers import AutoTokenizer
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ..calibration.documents import read_documents, split_last_tenth
 from ..calibration.windows import count_tokens
 from ..calibration.writing import Writer
 from ..distilling import check, splicing
@@ -18,15 +17,16 @@ from ..distilling.runs import EXPERT, read_result
 from ..evaluation import comparison
 from ..evaluation.comparison import Evaluation
 from ..evaluation.variants import as_it_is, measure
-from ..files import free_bytes, layer_folders, save_text
+from ..files import check_room, free_bytes, layer_folders, save_text
 from ..models.check import check_family
 from ..models.fingerprint import teacher_of
 from ..models.loading import load_config, load_model, skeleton
 from ..models.running import cast_parameters, running
+from ..models.source import Source, find_source
 from ..output.record import Record, check_teacher, read_record
 from ..output.report import EVALUATION_HEADER, evaluation_rows, report_page
 from ..pipeline.activations import ActivationStore
-from ..pipeline.memory import ON_DISK
+from ..pipeline.memory import ON_DISK, MemoryPlan
 from ..pipeline.workspace import Workspace
 from ..runtime.modeling_hyperexpert import expert_dtype
 from . import flags as kinds
@@ -78,72 +78,86 @@ def run(flags: Namespace) -> None:
 
 
 def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluation:
-    experts = _chosen_experts(flags)
-    names = [flags.teacher] if experts else [flags.teacher, flags.folder]
-    tokenizer = AutoTokenizer.from_pretrained(flags.teacher)
-    documents = read_documents(flags.text, tokenizer)
-    source = ", ".join(path.name for path in flags.text) or "the teacher's own text"
-    if experts and documents and not flags.whole_text:
-        documents, source = split_last_tenth(documents)[1] or [""], f"the last tenth of {source}"
-    written = max(0 if documents else flags.tokens, comparison.BASELINE_TOKENS * flags.baselines)
-    sizes = kinds.bytes_per_weight(flags), flags.max_memory, flags.context, written
-    plan = comparison.plan_evaluation([*map(skeleton, names)], *sizes, baselines=flags.baselines)
-    space, dtype = (
-        Workspace(store=ActivationStore(plan.activations)),
-        DTYPES.get(flags.compute_dtype),
+    source, dtype = kinds.teacher_source(flags, record), DTYPES.get(flags.compute_dtype)
+    experts = _chosen_experts(flags, source)
+    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    documents, title = _documents(
+        flags, tokenizer, last_tenth=bool(experts) and not flags.whole_text
     )
+    sources = [source] if experts else [source, find_source(flags.folder)]
+    plan = _plan(flags, sources, documents, len(experts), scratch)
+    space = Workspace(store=ActivationStore(plan.activations, scratch))
     if plan.on_disk:
         space.progress.say(ON_DISK)
-    folders = [scratch / part if plan.on_disk else None for part in ("teacher", "shrunk")]
-    models = [load_model(n, flags.device, offload=f) for n, f in zip(names, folders, strict=False)]
+    models = [
+        load_model(own, flags.device, offload=scratch / str(number) if plan.on_disk else None)
+        for number, own in enumerate(sources)
+    ]
     teacher, model = models[0], models[-1]
-
-    variants, layers = (
-        [as_it_is("teacher", teacher)],
-        [x.layer for x in record.layers] if record else [*experts],
-    )
     changes = {index: splicing.load_change(teacher, index, path) for index, path in experts.items()}
+    variants = [as_it_is("teacher", teacher)]
     if experts:
         splicing.check_teacher(experts, None if flags.any_teacher else teacher_of(teacher))
         variants += comparison.spliced(variants[0], changes)
     else:
-        check_teacher(flags.folder, model, flags.teacher, teacher)
+        check_teacher(flags.folder, model, source, teacher)
         variants.append(as_it_is("shrunk", model))
-    writer = partial(Writer, teacher, tokenizer, job=space)
+
     with running(teacher, dtype), running(model, dtype):
-        batches = comparison.text_batches(
-            documents, writer(comparison.TEXT_SEED), flags.tokens, flags.context
-        )
-        if experts:
-            check_family(teacher, batches[0], experts, weights=False)
-        for change in changes.values():
-            cast_parameters(change, expert_dtype(teacher.dtype))
+        writer = Writer(teacher, tokenizer, comparison.TEXT_SEED, space, flags.context)
+        batches = comparison.text_batches(documents, writer, flags.tokens)
+        check_family(teacher, batches[0], experts, weights=False)
+        cast_parameters(nn.ModuleList(changes.values()), expert_dtype(teacher.dtype))
         if flags.baselines:
-            own = writer(comparison.BASELINE_SEED)
-            variants += comparison.alternatives(variants[0], variants[1], layers, own, space)
+            layers = [layer.layer for layer in record.layers] if record else list(experts)
+            writer = Writer(teacher, tokenizer, comparison.BASELINE_SEED, space)
+            variants += comparison.alternatives(variants[0], variants[1], layers, writer, space)
         rows = measure(variants, batches, space)
     if not (plan.on_disk or experts):  # From disk, the rates would be the disk's.
         with running(teacher, dtype, stock=True), running(model, dtype, stock=True):
             rates = comparison.generation_rates(models, batches[0][:1, :4])
         rows[0].tokens_per_second, rows[1].tokens_per_second = rates
-    return Evaluation(rows, count_tokens(batches), source)
+    return Evaluation(rows, count_tokens(batches), title)
 
 
-def _chosen_experts(flags: Namespace) -> dict[int, Path]:
+def _chosen_experts(flags: Namespace, teacher: Source) -> dict[int, Path]:
     """Their files by layer, and none for a model folder."""
     if not layer_folders(flags.folder):
         load_config(flags.folder)
-        load_config(flags.teacher)
         if flags.layers or flags.any_teacher:
-            raise ValueError(
-                f"--layers and --any-teacher are for experts, and {flags.folder} has none"
-            )
+            raise ValueError(f"--layers and --any-teacher are for experts: {flags.folder} has none")
         return {}
-    experts = splicing.find_experts(load_config(flags.teacher), flags.folder)
+    experts = splicing.find_experts(load_config(teacher), flags.folder)
     chosen = kinds.layers_of(flags) or list(experts)
     if missing := set(chosen) - experts.keys():
         raise ValueError(f"{flags.folder} has no expert for layer {min(missing)}")
     return {index: experts[index] for index in chosen}
+
+
+def _documents(
+    flags: Namespace, tokenizer: PreTrainedTokenizerBase, *, last_tenth: bool
+) -> tuple[list[str], str]:
+    """And what the table calls them."""
+    text = kinds.text_of(flags, tokenizer, flags.tokens * (10 if last_tenth else 1))
+    names = ", ".join(path.name for path in flags.text)
+    if names and last_tenth:
+        return text.documents(text.last_tenth) or [""], f"the last tenth of {names}"
+    return text.documents(), names or "the teacher's own text"
+
+
+def _plan(
+    flags: Namespace, sources: list[Source], documents: list[str], experts: int, scratch: Path
+) -> MemoryPlan:
+    written = max(0 if documents else flags.tokens, comparison.BASELINE_TOKENS * flags.baselines)
+    shapes, sizes = [*map(skeleton, sources)], (kinds.bytes_per_weight(flags), flags.max_memory)
+    plan = comparison.plan_evaluation(
+        shapes, *sizes, flags.context, written, baselines=flags.baselines
+    )
+    tokens = min(flags.tokens, sum(map(len, documents)) or flags.tokens)
+    rows = 2 + experts + comparison.MOST_BASELINES * flags.baselines
+    spilled = 4 * rows * tokens * shapes[0].config.get_text_config().hidden_size - plan.activations
+    check_room(scratch, spilled, f"evaluating {tokens:,} tokens", "Choose fewer --tokens")
+    return plan
 
 
 def _check_reported_errors(flags: Namespace) -> None:

@@ -9,8 +9,14 @@ from typing import TypeVar, get_type_hints
 
 import torch
 from accelerate.utils.modeling import convert_file_size_to_int
+from transformers import PreTrainedTokenizerBase
 
-from ..models.loading import usable_device
+from ..calibration.documents import Text, read_text
+from ..models.loading import load_config, usable_device
+from ..models.source import Source, find_source
+from ..output.record import Record
+from ..pipeline.progress import Progress
+from ..pipeline.ranks import all_ranks
 
 T = TypeVar("T")
 
@@ -60,7 +66,7 @@ def named_path(text: str) -> Path:
 
 
 def memory_size(text: str) -> int:
-    with suppress(ValueError):
+    with suppress(ValueError, OverflowError):
         if (size := convert_file_size_to_int(text)) > 0:
             return int(size)
     raise ArgumentTypeError(f"'{text}' is not a size such as 2GiB or 500MB")
@@ -77,8 +83,10 @@ def layers_of(flags: Namespace) -> list[int] | None:
 
 def add_model_flags(parser: ArgumentParser, without_text: str) -> None:
     """Of a command that runs a model over a text."""
-    add, about = parser.add_argument, f"files or folders of text or JSONL ({without_text})"
+    add, about = parser.add_argument, f"files or folders of text or records ({without_text})"
     add("--text", nargs="+", action="extend", default=[], type=named_path, help=about)
+    add("--text-field", metavar="NAME", help="the field of each record that has its text or chat")
+    add("--revision", help="of a teacher on the hub: a branch, a tag or a commit")
     add("--device", default="cpu", help="where the models run, such as cuda (%(default)s)")
     add("--family", type=named_path, metavar="FILE", help="JSON that describes more families")
 
@@ -89,6 +97,26 @@ def add_job_flags(parser: ArgumentParser, without_text: str) -> None:
     add = parser.add_argument
     add("--compute-dtype", choices=DTYPES, help="fp32 on a CPU, and elsewhere the checkpoint's")
     add("--max-memory", type=memory_size, metavar="SIZE", help="such as 2GiB (the machine's)")
+
+
+def text_of(
+    flags: Namespace, tokenizer: PreTrainedTokenizerBase, tokens: int, *, from_start: bool = False
+) -> Text:
+    say = Progress(quiet=not all_ranks().is_first).say
+    field = flags.text_field
+    return read_text(
+        flags.text, tokenizer, tokens, text_field=field, from_start=from_start, say=say
+    )
+
+
+def teacher_source(flags: Namespace, record: Record | None) -> Source:
+    """By default at the commit that the folder was made from."""
+    commit = record.commit if record and record.model == flags.teacher else None
+    source = find_source(
+        flags.teacher, flags.revision or (None if Path(flags.teacher).is_dir() else commit)
+    )
+    load_config(source)
+    return source
 
 
 def bytes_per_weight(flags: Namespace) -> int:

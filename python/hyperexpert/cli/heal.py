@@ -11,13 +11,14 @@ from ..healing.rounds import Rounds
 from ..healing.stages import check_memory, heal_in_stages
 from ..models.fingerprint import fingerprint
 from ..models.loading import load_config, load_model, skeleton
+from ..models.source import find_source
 from ..output.record import RECORD, Manifest, Record, check_teacher, read_json, read_record
 from ..pipeline.memory import MemoryPlan
 from ..pipeline.workspace import Workspace
 from ..runtime.layers import replacements
 from . import flags as kinds
 from .flags import decimal, named_path, positive
-from .job import Job, short_hash, started
+from .job import Job, check_out_differs, short_hash, started
 
 SUMMARY = "train a shrunk model towards its teacher"
 
@@ -40,20 +41,20 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     folder, options = flags.folder, kinds.options_from(HealOptions, flags)
-    load_config(folder)
+    load_config(source := find_source(folder))
     if not (record := read_record(folder)):
         raise ValueError(f"{folder} was not written by hyperexpert shrink: it has no {RECORD}")
-    load_config(flags.teacher)
-    if flags.out.resolve() == folder.resolve():
-        raise ValueError(f"--out is the model's own folder, {flags.out}: choose another")
+    origin = kinds.teacher_source(flags, record)
+    check_out_differs(flags, model=source, teacher=origin)
     stored, manifest = read_json(folder / RECORD), [field.name for field in fields(Manifest)]
     given = json.dumps({key: value for key, value in stored.items() if key not in manifest})
-    with started(flags, flags.teacher, asdict(options) | {"input": short_hash([given])}) as job:
+    settings = asdict(options) | {"input": short_hash([given])}
+    with started(flags, source, settings, options.tokens) as job:
         layers, itemsize = [x.layer for x in record.layers], kinds.bytes_per_weight(flags)
-        check_memory(skeleton(flags.teacher), layers, record.kept(), itemsize, flags.max_memory)
-        model = job.load(folder, MemoryPlan(on_disk=False, activations=0))
-        teacher = load_model(flags.teacher, job.device)
-        check_teacher(folder, model, flags.teacher, teacher)
+        check_memory(skeleton(origin), layers, record.kept(), itemsize, flags.max_memory)
+        model = job.load(MemoryPlan(on_disk=False, activations=0))
+        teacher = load_model(origin, job.device)
+        check_teacher(folder, model, origin, teacher)
         if space := job.begin(weights=fingerprint(model)):
             job.finish(model, healed(job, space, model, teacher, record, options))
 

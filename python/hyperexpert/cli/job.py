@@ -6,61 +6,80 @@ import shutil
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
-from ..calibration.documents import read_documents
+from ..models.fingerprint import checksums
 from ..models.loading import load_model, usable_device
+from ..models.source import Source
 from ..output.card import summary
-from ..output.folder import Output
+from ..output.folder import KEPT, Output
+from ..output.read_back import behaviour_of, check_read_back, release_memory
 from ..output.record import Record, Settings, read_record
-from ..output.saving import write_model
+from ..output.saving import write_folder
 from ..pipeline.activations import ActivationStore
 from ..pipeline.memory import ON_DISK, MemoryPlan
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import all_ranks, process_group
 from ..pipeline.workspace import Workspace
-from .flags import DTYPES
+from .flags import DTYPES, text_of
+
+DESCRIBING = (".json", ".jinja", ".model")  # The files that say how a model reads and computes.
 
 
-def short_hash(texts: list[str]) -> str | None:
-    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16] if texts else None
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 class Job:
-    """Under torchrun every process makes the same calls, and the first alone writes and prints."""
+    """`source` is the model that it starts from, whose other files the output gets. Under torchrun
+    every process makes the same calls, and the first alone writes and prints."""
 
     def __init__(
-        self, flags: Namespace, teacher: str, settings: Settings, stack: ExitStack
+        self, flags: Namespace, source: Source, settings: Settings, tokens: int, stack: ExitStack
     ) -> None:
         self.device: torch.device = stack.enter_context(process_group(usable_device(flags.device)))
-        self.stack, self.ranks = stack, all_ranks()
+        self.source, self.stack, self.ranks = source, stack, all_ranks()
         self.compute_dtype = DTYPES.get(flags.compute_dtype)
         self.output = Output(flags.out, self.ranks, overwrite=flags.overwrite)
         self.progress = Progress(quiet=not self.ranks.is_first)
         self.settings = settings | {"compute_dtype": self.compute_dtype and str(self.compute_dtype)}
         self.output.check(self.settings)
-        self.tokenizer = AutoTokenizer.from_pretrained(teacher)
-        self.documents = read_documents(flags.text, self.tokenizer)
-        self.settings["text"] = short_hash(self.documents)
+        self.tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        text = text_of(flags, self.tokenizer, tokens)
+        self.documents, self.settings["text"] = text.documents(), text.digest
         self.output.check(self.settings)
+        self.other_files = source.other_files(without=flags.out)
+        # All are read now, so that one which cannot be copied is known before the work.
+        sums = {path: _checksum(source.folder / path) for path in self.other_files}
+        own = [
+            sum_
+            for path, sum_ in sums.items()
+            if path.suffix in DESCRIBING and path.parent == Path()
+        ]
+        self.settings["tokenizer_and_config"] = short_hash(own)
 
-    def load(self, name: str | Path, plan: MemoryPlan) -> PreTrainedModel:
+    def load(self, plan: MemoryPlan) -> PreTrainedModel:
         """Takes the output folder, where an offloaded model's files go."""
-        self.plan, self.own = plan, self.output.folder
-        self.stack.enter_context(self.output.locked())
-        if not self.ranks.is_first:
-            self.own = Path(self.stack.enter_context(TemporaryDirectory()))
-        offload = self.own / ".weights"  # The next run removes what a killed one left.
-        shutil.rmtree(offload, ignore_errors=True)
-        self.stack.callback(shutil.rmtree, offload, ignore_errors=True)
+        self.plan, self.scratch = plan, self.output.work
+        if self.ranks.is_first:
+            self.stack.enter_context(self.output.locked())
+        else:
+            self.scratch = Path(self.stack.enter_context(TemporaryDirectory()))
         if plan.on_disk:
             self.progress.say(ON_DISK)
-        return load_model(name, self.device, offload=offload if plan.on_disk else None)
+        model = self._load(self.source)
+        self.settings["checksum"] = short_hash(sorted(checksums(model).values()))
+        return model
+
+    def _load(self, name: Source | Path) -> PreTrainedModel:
+        offload = self.scratch / "weights" if self.plan.on_disk else None
+        if offload:
+            shutil.rmtree(offload, ignore_errors=True)
+        return load_model(name, self.device, offload=offload)
 
     def begin(self, **settings: object) -> Workspace | None:
         """With the settings that only the weights tell. None if the folder is finished."""
@@ -71,12 +90,19 @@ class Job:
             return None
         if self.output.begin(self.settings):
             self.progress.say(f"resuming the run in {self.output.folder}")
-        spill = self.output.work if self.ranks.is_first else self.own
-        store = ActivationStore(self.plan.activations, spill)
-        return Workspace(self.progress, store, self.ranks, self.output.work / "kept")
+        store = ActivationStore(self.plan.activations, self.scratch)
+        return Workspace(self.progress, store, self.ranks, self.output.work / KEPT)
 
     def finish(self, model: PreTrainedModel, record: Record) -> None:
-        self.output.finish(partial(write_model, model, self.tokenizer, record), record)
+        """Writes the model, reads it back in the memory that it held, and only then publishes."""
+        if not self.ranks.is_first:
+            return
+        staged, measured = self.scratch / "model", behaviour_of(model, self.compute_dtype)
+        staged.mkdir()
+        write_folder(model, record, self.source, self.other_files, staged)
+        release_memory(model)
+        check_read_back(staged, measured, self._load, self.compute_dtype)
+        self.output.publish(staged, record)
         self._report()
 
     def _report(self) -> None:
@@ -84,9 +110,19 @@ class Job:
             print(*summary(record), f"Report: {self.output.folder / 'report.html'}", sep="\n")
 
 
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @contextmanager
-def started(flags: Namespace, teacher: str, settings: Settings) -> Iterator[Job]:
-    if flags.out.resolve() == Path(teacher).resolve():
-        raise ValueError(f"--out is the teacher's own folder, {flags.out}: choose another")
+def started(flags: Namespace, source: Source, settings: Settings, tokens: int) -> Iterator[Job]:
+    """`tokens` is the most that it will take of the user's text."""
     with ExitStack() as stack:
-        yield Job(flags, teacher, settings, stack)
+        yield Job(flags, source, settings, tokens, stack)
+
+
+def check_out_differs(flags: Namespace, **sources: Source) -> None:
+    for whose, source in sources.items():
+        if flags.out.resolve() == source.folder.resolve():
+            raise ValueError(f"--out is the {whose}'s own folder, {flags.out}: choose another")

@@ -3,13 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 
 from ..engine.fitting import engine_for
 from ..healing.options import HealOptions
 from ..healing.stages import check_memory
-from ..models.fingerprint import fingerprint
+from ..models.fingerprint import ends_fingerprint, fingerprint
 from ..models.loading import load_config, load_model, skeleton
+from ..models.source import Source, find_source
 from ..output.record import Record
 from ..pipeline.memory import ON_DISK, MemoryPlan
 from ..pipeline.options import LEAST_TOKENS
@@ -19,7 +19,7 @@ from ..shrinking.options import Options
 from . import flags as kinds
 from .flags import decimal, named_path, positive
 from .heal import healed
-from .job import started
+from .job import check_out_differs, started
 
 SUMMARY = "write a smaller model, from a model's name"
 
@@ -44,34 +44,42 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     """All that can be refused without the teacher's weights is refused before they are fetched."""
-    name, flags.layers = flags.model, kinds.layers_of(flags)
+    flags.layers = kinds.layers_of(flags)
     options = kinds.options_from(Options, flags)
     if flags.heal and flags.heal < LEAST_TOKENS:
         raise ValueError(f"--heal must be at least {LEAST_TOKENS}, but is {flags.heal}")
-    options = replace(options, layers=options.chosen_layers(load_config(name)))
-    with started(flags, name, asdict(options) | {"heal": flags.heal}) as job:
-        model = job.load(name, job.ranks.from_first(partial(_plan, flags, options)))
+    source = find_source(flags.model, flags.revision)
+    options = replace(options, layers=options.chosen_layers(load_config(source)))
+    check_out_differs(flags, teacher=source)
+    settings, tokens = (
+        asdict(options) | {"heal": flags.heal},
+        max(flags.tokens or 0, flags.heal or 0),
+    )
+    with started(flags, source, settings, tokens) as job:
+        model = job.load(job.ranks.from_first(partial(_plan, flags, source, options)))
         if not (space := job.begin(teacher=fingerprint(model))):
             return
         if engine_for(job.device).device != job.device:
             job.progress.say(f"this install has no engine for {job.device}: the CPU fits students")
-        is_folder, before = Path(name).is_dir(), model.num_parameters()
+        before = model.num_parameters()
         done = shrink_model(model, job.tokenizer, job.documents, options, space, job.compute_dtype)
         record = Record(
             **vars(done),
-            model=Path(name).resolve().name if is_folder else name,  # Not the path to it.
-            on_hub=not is_folder,
+            model=source.name if source.commit else source.folder.resolve().name,  # Not its path.
+            on_hub=source.commit is not None,
+            commit=source.commit,
+            teacher_ends=ends_fingerprint(model),
             teacher_parameters=before,
             parameters=model.num_parameters(),
         )
         if flags.heal and record.parameters < before:
             healing = HealOptions(flags.heal, options.own_share, seed=options.seed)
-            record = healed(job, space, model, load_model(name, job.device), record, healing)
+            record = healed(job, space, model, load_model(source, job.device), record, healing)
         job.finish(model, record)
 
 
-def _plan(flags: Namespace, options: Options) -> MemoryPlan:
-    shapes, itemsize = skeleton(flags.model), kinds.bytes_per_weight(flags)
+def _plan(flags: Namespace, source: Source, options: Options) -> MemoryPlan:
+    shapes, itemsize = skeleton(source), kinds.bytes_per_weight(flags)
     check_shrinkable(shapes, options)
     plan = plan_shrinking(shapes, options, itemsize, flags.max_memory, flags.out)
     if flags.heal and plan.on_disk:

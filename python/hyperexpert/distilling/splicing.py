@@ -23,8 +23,7 @@ def splice(
 
     The model is changed in place and returned, and the old blocks are freed. If any expert does
     not fit, or was made from another model and `any_teacher` is not set, this raises ValueError
-    and changes nothing. It turns off `output_router_logits`, because transformers' balance loss
-    fails once no router is left.
+    and changes nothing.
     """
     experts, teacher = find_experts(model.config, experts_dir), teacher_of(model)
     if not any_teacher:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from .. import _engine
 from ..calibration.windows import count_tokens
 from ..engine.fitting import CPU, train_expert
-from ..models.weights import count_values, read_block
+from ..models.weights import count_values, read_block, with_neurons
 from ..pipeline.driver import Driver
 from ..pipeline.workspace import Workspace
 from ..runtime.block import Block, Mlp
@@ -71,15 +71,11 @@ def pruned(block: Block, usage: Usage, size: int) -> Block:
     """Each MLP keeps the same share of its neurons: those with the largest output. No refit."""
     in_mlps = _mlp_values(block, ("base.", "experts."))
     share = 1 - (count_values(block) - size) / in_mlps
-    state = block.state_dict()
+    state, kept = block.state_dict(), {}
     for name, energy in usage.energies.items():
-        down = state[f"{name}.down.weight"]
-        count = max(int(share * len(energy)), 1)
-        kept = (energy * down.float().square().sum(0)).topk(count).indices.sort().values
-        state[f"{name}.down.weight"] = down[:, kept]
-        for key in [k for k in state if k.startswith((f"{name}.up.", f"{name}.gate."))]:
-            state[key] = state[key][kept]
-    return Block(block.form, state)
+        merits = energy * state[f"{name}.down.weight"].float().square().sum(0)
+        kept[name] = merits.topk(max(int(share * len(energy)), 1)).indices.sort().values
+    return with_neurons(block, kept)
 
 
 def experts_dropped(block: Block, merits: Sequence[float], size: int, *, reroute: bool) -> Block:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..calibration.data import default_tokens, gather
+from ..calibration.data import default_tokens, gather, plain_and_chat
 from ..calibration.windows import batches_of, context_for, start_tokens, token_sequences
 from ..calibration.writing import Writer
 from ..models.weights import count_values, read_block
 from ..pipeline import memory
+from ..pipeline.options import LEAST_TOKENS
 from ..pipeline.workspace import Workspace
 from ..runtime.families import decoder_layers
 from ..runtime.layers import replacements
@@ -20,6 +21,7 @@ from .baselines import NoChange, make_baselines
 from .variants import Row, Variant, with_blocks, with_rounding
 
 DEFAULT_TOKENS, BASELINE_TOKENS, GENERATED_TOKENS = 16_384, 32_768, 32
+MOST_BASELINES = 12
 # Past those that shrink accepts, and far from small ones in the 32 bits that PyTorch keeps.
 TEXT_SEED, BASELINE_SEED = (1 << 62) + (1 << 30), (1 << 62) + (1 << 31)
 
@@ -31,14 +33,15 @@ class Evaluation:
     text: str
 
 
-def text_batches(
-    documents: Sequence[str], writer: Writer, tokens: int, context: int | None
-) -> list[Tensor]:
+def text_batches(documents: Sequence[str], writer: Writer, tokens: int) -> list[Tensor]:
     if not documents:
-        data = gather(writer, [], max(tokens, 256), 1)
-        return data.training + data.held_out
+        tokens = max(tokens, LEAST_TOKENS)
+        groups = writer.write(*plain_and_chat(writer, tokens, tokens))
+        return [batch for windows in groups for batch in batches_of(windows)]
     config, tokenizer = writer.model.config, writer.tokenizer
-    windows, rest = token_sequences(documents, tokenizer, config, context, tokens, spread=True)
+    windows, rest = token_sequences(
+        documents, tokenizer, config, writer.context, tokens, spread=True
+    )
     if windows.numel() + len(rest) < 2 + len(start_tokens(tokenizer, config)):
         raise ValueError("too little text: evaluating needs at least 2 tokens")
     return batches_of(windows) + batches_of(rest[None])

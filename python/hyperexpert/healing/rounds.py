@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from math import ceil
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..calibration.data import gather
-from ..calibration.documents import split_last_tenth
+from ..calibration.documents import Text
+from ..calibration.duplicates import without_duplicates
 from ..calibration.writing import Writer
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import all_ranks
@@ -21,6 +22,13 @@ ROUND_TOKENS = 65_536
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 1 / 16, (1024, 8192)
 STRETCH = 16_384  # Characters of the user's text that stay together.
 FIRST_SEED = 3 << 61  # Past those of shrink and of evaluate.
+
+
+def split_last_tenth(documents: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The first nine tenths of the characters, and the rest."""
+    starts = [0, *accumulate(map(len, documents))]
+    text = Text([(at, True, own) for at, own in zip(starts, documents, strict=False)], starts[-1])
+    return text.documents(end=text.last_tenth), text.documents(text.last_tenth)
 
 
 def share_of_text(documents: Sequence[str], share: int, shares: int) -> list[str]:
@@ -52,7 +60,7 @@ class Rounds:
     ) -> None:
         self.teacher, self.tokenizer, self.options = teacher, tokenizer, options
         self.key = f"{options.seed} {earlier_healings}"
-        self.documents, self.kept_back = split_last_tenth(documents)
+        self.documents, self.kept_back = split_last_tenth(without_duplicates(documents))
         self.tokens = options.tokens
         if documents and not options.own_share:  # No round may be left without text.
             self.tokens = min(self.tokens, sum(map(len, self.documents)))

@@ -5,55 +5,89 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import safe_open
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2CLS
 
-from ..files import check_finished
 from ..runtime.families import decoder_layers, family_of
-from ..runtime.modeling_hyperexpert import ShrunkForCausalLM, check_complete, is_shrunk
+from ..runtime.modeling_hyperexpert import (
+    ShrunkForCausalLM,
+    check_complete,
+    is_shrunk,
+    stored_names,
+)
 from .offloading import device_map, layers_path, take_over_layers
+from .source import MERGE, Source, find_source
+
+Name = str | Path | Source
 
 OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice")
+UNPACKED = ("fp8", "mxfp4")  # The quantizations that transformers can undo as it loads.
+USE_THE_ORIGINAL = "use the model that it was quantized from, and quantize the result"
 
 
-def _whole_config(name: str | Path) -> Any:
-    named_as_path = isinstance(name, Path) or name.startswith(("/", ".")) or Path(name).is_file()
-    if not name or (named_as_path and not Path(name).is_dir()):
-        raise ValueError(f"there is no model folder {name or 'with an empty name'}")
-    check_finished(Path(name))
+def _whole_config(source: Source) -> Any:
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     except (OSError, StrictDataclassError, TypeError) as error:
         # transformers calls a file "not valid JSON", and leaves out where and why.
         cause = error.__context__ if isinstance(error.__context__, ValueError) else error
-        raise ValueError(f"cannot read the config.json of {name}: {cause}") from error
+        raise ValueError(f"cannot read the config.json of {source}: {cause}") from error
 
 
-def load_config(name: str | Path) -> PreTrainedConfig:
+def _model_class(config: Any) -> Any:
+    """None unless it can continue a text. A multimodal model keeps its towers."""
+    wrapper = getattr(transformers, (config.architectures or [""])[0], None)
+    if config.get_text_config() is not config and hasattr(wrapper, "generate"):
+        return wrapper
+    return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+
+
+def _quantizations(config: Any) -> list[dict[str, Any]]:
+    """The config's own entries that describe one. MLX writes `quantization`."""
+    keys = ("quantization_config", "quantization", "compression_config")
+    found = (
+        getattr(part, key, None) for part in (config, config.get_text_config()) for key in keys
+    )
+    return [entry for entry in found if entry]
+
+
+def load_config(name: Name) -> PreTrainedConfig:
     """The text model's config. It refuses what we cannot shrink before any weight is fetched."""
-    whole = _whole_config(name)
+    whole = _whole_config(find_source(name))
     config: PreTrainedConfig = whole.get_text_config()
     kind = (whole.architectures or [whole.model_type])[0]
     if (
-        type(whole) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        _model_class(whole) is None
         or whole.is_encoder_decoder
         or kind.endswith(OTHER_TASKS)
         or getattr(config, "use_bidirectional_attention", None) in (True, "all")
     ):
         raise ValueError(f"{name} is not a causal language model: it is a {kind}")
-    entry = family_of(config).activation
-    if isinstance(activation := getattr(config, entry, None), str) and activation not in ACT2CLS:
-        raise ValueError(f"the config of {name} has {entry} = {activation!r}, which is unknown")
+    for entry in _quantizations(whole):
+        older = "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & {*entry} else "an unknown way"
+        if (method := entry.get("quant_method", older)) not in UNPACKED:
+            raise ValueError(
+                f"{name} is quantized by {method}, and only {' and '.join(UNPACKED)} can be "
+                f"unpacked: {USE_THE_ORIGINAL}"
+            )
+    key = family_of(config).activation
+    if isinstance(activation := getattr(config, key, None), str) and activation not in ACT2CLS:
+        raise ValueError(f"the config of {name} has {key} = {activation!r}, which is unknown")
     return config
+
+
+def check_plain_weights(model: PreTrainedModel) -> None:
+    """For a model that the user has loaded."""
+    if getattr(model, "peft_config", None):
+        raise ValueError(f"the model has an adapter, such as a LoRA: {MERGE}")
+    if _quantizations(model.config) or any(p.itemsize < 2 for p in model.parameters()):
+        raise ValueError(
+            f"the model is quantized. hyperexpert.load_model unpacks {' and '.join(UNPACKED)}; "
+            f"otherwise {USE_THE_ORIGINAL}"
+        )
 
 
 def usable_device(device: str | torch.device) -> torch.device:
@@ -63,47 +97,47 @@ def usable_device(device: str | torch.device) -> torch.device:
     return target
 
 
-def skeleton(name: str | Path) -> PreTrainedModel:
+def skeleton(name: Name) -> PreTrainedModel:
     """A stock or a shrunk model's shapes, with no weight fetched."""
-    config = _whole_config(name)
-    stock: Any = AutoModelForCausalLM
-    build = ShrunkForCausalLM._from_config if is_shrunk(config) else stock.from_config
+    config = _whole_config(find_source(name))
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    kind = ShrunkForCausalLM if is_shrunk(config) else _model_class(config)
     with torch.device("meta"):
-        model: PreTrainedModel = build(config, dtype=torch.float32)
+        model: PreTrainedModel = kind._from_config(config, dtype=torch.float32)
     return model
 
 
 def load_model(
-    name: str | Path,
+    name: Name,
     device: str | torch.device = "cpu",
     dtype: torch.dtype | str = "auto",
     offload: Path | None = None,
 ) -> PreTrainedModel:
     """A stock or a shrunk model for inference, by default in its checkpoint's dtype.
 
-    No code from the model's folder is run. With `offload`, a folder for its files, the decoder
-    layers stay on disk and run on the CPU.
+    FP8 and MXFP4 weights are unpacked. No code from the model's folder is run. With `offload`, a
+    folder for its files, the decoder layers stay on disk and run on the CPU.
     """
-    target, config = usable_device(device), _whole_config(name)
+    source, target = find_source(name), usable_device(device)
     if offload and target.type != "cpu":
         raise ValueError(f"a model whose layers stay on disk runs on the CPU, not on '{device}'")
-    shapes = skeleton(name)
-    loader: Any = ShrunkForCausalLM if is_shrunk(config) else type(shapes)
-    options: dict[str, Any] = {
-        "dtype": dtype,
-        "output_loading_info": True,
-        "trust_remote_code": False,
-    }
+    load_config(source)
+    config, shapes = _whole_config(source), skeleton(source)
+    for entry in _quantizations(config):
+        entry["dequantize"] = True
+    loader = ShrunkForCausalLM if is_shrunk(config) else _model_class(config)
+    options = {"config": config, "dtype": dtype, "output_loading_info": True}
     if offload:
         options |= {"device_map": device_map(shapes), "offload_folder": offload}
-    if offload and (weights := _weights_to_convert(name, shapes)):
-        loaded = loader.from_pretrained(None, config=config, state_dict=weights, **options)
+    if offload and (weights := _weights_to_convert(source, shapes)):
+        loaded = loader.from_pretrained(None, state_dict=weights, **options)
     else:
-        loaded = loader.from_pretrained(name, **options)
+        loaded = loader.from_pretrained(source.name, revision=source.commit or "main", **options)
     model: PreTrainedModel = loaded[0]
-    check_complete(name, loaded[1])
-    _check_depth(name, model, loaded[1]["unexpected_keys"])
-    model.config.output_router_logits = False  # Their loss is for training, and needs every router.
+    check_complete(source.name, loaded[1])
+    _check_unused(source, model, loaded[1]["unexpected_keys"])
+    model.config.output_router_logits = False  # Their loss is for training.
     module: torch.nn.Module = model
     if offload:
         take_over_layers(model, shapes, Path(offload))
@@ -111,30 +145,26 @@ def load_model(
     return model
 
 
-def _weights_to_convert(name: str | Path, shapes: PreTrainedModel) -> dict[str, Any]:
+def _weights_to_convert(source: Source, shapes: PreTrainedModel) -> dict[str, Any]:
     """The checkpoint's tensors, each read when it is asked for, unless its layers can be used as
     they lie. transformers would map the files, and keep all that it converts resident."""
-    folder = (
-        Path(name)
-        if Path(name).is_dir()
-        else Path(snapshot_download(str(name), allow_patterns="model*.safetensors"))
-    )
-    files = [safe_open(path, "pt", backend="pread") for path in folder.glob("model*.safetensors")]
-    weights = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
-    prefix = layers_path(shapes) + "."
-    stored, wanted = (
-        {k for k in keys if k.startswith(prefix)} for keys in (weights, shapes.state_dict())
-    )
-    return {} if stored == wanted or is_shrunk(_whole_config(name)) else weights
+    files = [safe_open(path, "pt", backend="pread") for path in source.safetensors()]
+    weights = {key: file.get_slice(key) for file in files for key in file.offset_keys()}
+    with stored_names(shapes):
+        differing = weights.keys() ^ shapes.state_dict().keys()
+    return weights if any(key.startswith(layers_path(shapes)) for key in differing) else {}
 
 
-def _check_depth(name: str | Path, model: PreTrainedModel, unused: Iterable[str]) -> None:
-    """transformers only warns of layers that it leaves out."""
-    layers, prefix = decoder_layers(model), layers_path(model)
+def _check_unused(source: Source, model: PreTrainedModel, unused: Iterable[str]) -> None:
+    """transformers only warns of weights that it leaves out."""
+    depth, prefix = len(decoder_layers(model)), layers_path(model)
     # Checkpoints may lack the prefix of the base model. DeepSeek's extra layer predicts further.
-    next_layer = f"{prefix.partition('.')[2]}.{len(layers)}."
-    beyond = sorted(key for key in unused if next_layer in key)
-    if beyond and not getattr(model.config, "num_nextn_predict_layers", 0):
-        raise ValueError(
-            f"{name}'s config has {len(layers)} layers, but its weights have {beyond[0]}"
-        )
+    further = (f"{prefix.partition('.')[2]}.{depth}.", "mtp.")
+    for key in sorted(unused):
+        if further[0] in key and not getattr(model.config, "num_nextn_predict_layers", 0):
+            raise ValueError(f"{source}'s config has {depth} layers, but its weights have {key}")
+        if "weight_scale" in key and not any(part in key for part in further):
+            raise ValueError(
+                f"{source} has {key}, but its config names no quantization that uses it: "
+                f"{USE_THE_ORIGINAL}"
+            )

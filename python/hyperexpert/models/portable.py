@@ -14,6 +14,8 @@ from ..runtime.layers import find, layer_of, replacements, set_attributes
 from .offloading import loaded, offload, offload_folder
 from .weights import check_fits, read_block, write_block
 
+AUTO_WIDTH = "block_auto_adjust_ff_dim"
+
 
 def renumbered(block: Block) -> Block:
     """The block with its router cut down to the experts that it has, which reroutes tokens."""
@@ -39,36 +41,56 @@ def renumbered(block: Block) -> Block:
     return Block(replace(form, top_k=min(form.top_k, counts[0] * form.top_groups)), tensors)
 
 
+def _doubled_layers(model: PreTrainedModel) -> list[int]:
+    """Gemma 4 may double the MLP of the layers that reuse another's keys and values."""
+    double = getattr(model.config.get_text_config(), "use_double_wide_mlp", False)
+    layers = enumerate(decoder_layers(model) if double else ())
+    return [index for index, layer in layers if find(layer, "self_attn.is_kv_shared_layer")]
+
+
+def portable_units(model: PreTrainedModel, index: int) -> list[int]:
+    """For each of a block's MLPs, the width in the config that its own is a multiple of."""
+    base, *experts = read_block(model, index).widths()
+    if experts and family_of(model.config).shared_count:
+        return [experts[0], *experts]
+    return [base // 2 if index in _doubled_layers(model) else base, *experts]
+
+
+def portable_twin(
+    model: PreTrainedModel, blocks: dict[int, Block]
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """A stock model on the meta device that holds these blocks and the model's others, and the
+    config's entries that make it so. It raises ValueError where one config cannot."""
+    depth = len(decoder_layers(model))
+    try:
+        every = {i: renumbered(blocks.get(i) or read_block(model, i)) for i in range(depth)}
+        config, sizes = copy.deepcopy(model.config), _common_sizes(model, every)
+        set_attributes(config.get_text_config(), sizes)
+        with torch.device("meta"):
+            stock = type(model)(config)
+        for index, block in every.items():
+            check_fits(stock, index, block)
+    except ValueError as error:
+        raise ValueError(f"cannot make a portable model: {error}") from error
+    return stock, sizes
+
+
 def make_portable(model: PreTrainedModel, blocks: dict[int, Block]) -> PreTrainedModel:
     """Puts the blocks in stock layers of their sizes, in place, and changes the config to match.
 
     Where one config cannot describe every layer, this raises ValueError and changes nothing.
     """
-    layers = decoder_layers(model)
-    changed = {i: read_block(model, i) for i in replacements(model) if i not in blocks} | blocks
-    try:
-        changed = {index: renumbered(block) for index, block in changed.items()}
-        kept = {i: read_block(model, i) for i in range(len(layers)) if i not in changed}
-        sizes = _common_sizes(model, dict(sorted((kept | changed).items())))
-        config = copy.deepcopy(model.config)
-        set_attributes(config.get_text_config(), sizes)
-        with torch.device("meta"):
-            stock = type(model)(config)
-        for index, block in (kept | changed).items():
-            check_fits(stock, index, block)
-    except ValueError as error:
-        raise ValueError(f"cannot make a portable model: {error}") from error
-
-    text = model.config.get_text_config()
-    set_attributes(text, sizes)
+    stock, sizes = portable_twin(model, blocks)
+    changed = {index: read_block(model, index) for index in replacements(model)} | blocks
+    set_attributes(model.config.get_text_config(), sizes)
     for name in {"num_experts", "num_experts_per_tok"} & vars(stock).keys():  # The balance loss's.
         setattr(model, name, getattr(stock, name))
     folder = offload_folder(model)
     for index, block in changed.items():
         _install_stock_block(model, index, layer_of(stock, index))
         with loaded(block):
-            write_block(model, index, block)
-        offload(layers[index], folder)
+            write_block(model, index, renumbered(block))
+        offload(decoder_layers(model)[index], folder)
     return model
 
 
@@ -90,11 +112,9 @@ def _install_stock_block(model: PreTrainedModel, index: int, fresh: nn.Module) -
 def _common_sizes(model: PreTrainedModel, blocks: dict[int, Block]) -> dict[str, Any]:
     """The config's entries for these blocks, which must agree on each."""
     family, text = family_of(model.config), model.config.get_text_config()
-    found: dict[str, tuple[int, int]] = {}
+    found, doubled = dict[str, tuple[int, int]](), _doubled_layers(model)
     for index, block in blocks.items():
-        double = getattr(text, "use_double_wide_mlp", False)  # In Gemma 4's layers that reuse KV.
-        factor = 2 if double and text.kv_sharing_modes[index] == "reuse" else 1
-        for name, value in _sizes(family, block, factor):
+        for name, value in _sizes(family, block, 2 if index in doubled else 1):
             if not hasattr(text, name):
                 raise ValueError(f"the family names the entry '{name}', which the config lacks")
             first, source = found.setdefault(name, (value, index))
@@ -103,7 +123,9 @@ def _common_sizes(model: PreTrainedModel, blocks: dict[int, Block]) -> dict[str,
                     f"a stock config has one {name}, but layer {source} needs {first} and "
                     f"layer {index} needs {value}"
                 )
-    return {name: value for name, (value, _) in found.items()}
+    # LFM2 would derive another width from the one in its config.
+    literal = {AUTO_WIDTH: False} if getattr(text, AUTO_WIDTH, False) else {}
+    return {name: value for name, (value, _) in found.items()} | literal
 
 
 def _sizes(family: Family, block: Block, factor: int) -> list[tuple[str, int]]:

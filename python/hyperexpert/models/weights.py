@@ -1,5 +1,6 @@
 """Reads a teacher's feed-forward block as a Block, and writes one back into a stock layer."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -44,6 +45,16 @@ def read_block(model: PreTrainedModel, index: int) -> Block:
 
 def count_values(module: nn.Module) -> int:
     return sum(tensor.numel() for tensor in module.state_dict().values())
+
+
+def with_neurons(block: Block, kept: Mapping[str, Tensor | slice]) -> Block:
+    """With only those neurons of each MLP, such as "base" or "experts.3", and no refit."""
+    tensors = block.state_dict()
+    for name, tensor in tensors.items():
+        mlp, part, kind = ["", "", *name.rsplit(".", 2)][-3:]
+        if mlp in kept and (part, kind) != ("down", "bias"):
+            tensors[name] = tensor[:, kept[mlp]] if part == "down" else tensor[kept[mlp]]
+    return Block(block.form, tensors)
 
 
 def check_fits(model: PreTrainedModel, index: int, block: Block) -> None:
@@ -129,7 +140,10 @@ def _form(config: PreTrainedConfig, layer: nn.Module, *, routed: bool) -> Form:
     first = _norm(layer, family.first)
     norm = first or _norm(layer, family.last)
     activation = setting(config, family.activation)
-    clamp = getattr(text, "swiglu_limit", None), getattr(text, "swiglu_alpha", CLAMP_SHARPNESS)
+    clamp = (
+        getattr(text, "swiglu_limit", CLAMP_LIMIT),
+        getattr(text, "swiglu_alpha", CLAMP_SHARPNESS),
+    )
     if activation == "clamped_silu" and clamp != (CLAMP_LIMIT, CLAMP_SHARPNESS):
         raise ValueError(
             f"swiglu_limit and swiglu_alpha are {clamp}, not {CLAMP_LIMIT, CLAMP_SHARPNESS}"

@@ -2,9 +2,19 @@
 
 import json
 import re
+from pathlib import Path
+
+from transformers import PreTrainedModel
 
 from ..healing.options import HealRecord
+from ..runtime.layers import replacements
 from .record import Record
+
+STOCK = (
+    "It is a stock checkpoint with narrower MLPs, so transformers loads it with no other code. "
+    "Another tool can load it if that tool reads the MLPs' width from `config.json`."
+)
+GPT2 = " llama.cpp's converter does not do that for GPT-2."
 
 
 def summary(record: Record) -> list[str]:
@@ -12,6 +22,11 @@ def summary(record: Record) -> list[str]:
         old, new = record.totals(count)
         return f"{new:,} of {old:,} parameters ({new / old:.1%})"
 
+    yours = (
+        f" On the {own.tokens:,} of them that are the user's text, the KL is {own.kl:.4f}."
+        if (own := record.held_out_text)
+        else ""
+    )
     held_out, when = record.held_out, "Before healing, on" if record.healing else "On"
     return [
         f"The {len(record.layers)} chosen blocks keep {change('parameters')}, and a token reads "
@@ -19,7 +34,7 @@ def summary(record: Record) -> list[str]:
         f"and its teacher {record.teacher_parameters:,}.",
         f"{when} {held_out.tokens:,} held-out tokens of the kind that it was fitted on, its KL "
         f"to the teacher is {held_out.kl:.4f} nats, and both choose the same next token "
-        f"{held_out.top1:.1%} of the time. Text of other kinds costs more.",
+        f"{held_out.top1:.1%} of the time.{yours} Text of other kinds costs more.",
         *map(_healing, record.healing),
         _generator(record),
     ]
@@ -47,20 +62,26 @@ def _generator(record: Record) -> str:
     return f"The generator has none of the budget: {why if tried else 'no layer tried it'}."
 
 
-def model_card(record: Record) -> str:
-    name, portable = record.model, record.options.portable
-    base = f"base_model: {json.dumps(name)}\n" if record.on_hub else ""
-    title = re.sub(r"([^\w /.-]|_)", r"\\\1", " ".join(name.split()))
-    trust = "" if portable else ", trust_remote_code=True"
-    needs = (
-        "It is a stock checkpoint, which any tool that runs its teacher can load."
-        if portable
-        else "The code in this folder builds its blocks, and needs only torch and transformers."
-    )
+def _licence(card: Path) -> str:
+    """The lines of a card's front matter that give its licence."""
+    text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
+    front = re.match(r"\s*---\n(.*?\n)---", text, re.DOTALL)
+    return "".join(re.findall(r"^license\w*:.*\n(?:[ -].*\n)*", front[1] if front else "", re.M))
+
+
+def model_card(record: Record, model: PreTrainedModel, earlier_card: Path) -> str:
+    base = f"base_model: {json.dumps(record.model)}\n" if record.on_hub else ""
+    title = re.sub(r"([^\w /.-]|_)", r"\\\1", " ".join(record.model.split()))
+    loader, trust = "AutoModelForCausalLM", ", trust_remote_code=True"
+    needs = "The code in this folder builds its blocks, and needs only torch and transformers."
+    if not replacements(model):
+        if model.config.get_text_config() is not model.config:
+            loader = type(model).__name__
+        trust, needs = "", STOCK + (GPT2 if model.config.model_type == "gpt2" else "")
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
-{base}tags:
+{_licence(earlier_card)}{base}tags:
 - hyperexpert
 ---
 
@@ -69,9 +90,9 @@ pipeline_tag: text-generation
 {(chr(10) * 2).join(summary(record))}
 
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {loader}, AutoTokenizer
 
-model = AutoModelForCausalLM.from_pretrained(folder{trust})
+model = {loader}.from_pretrained(folder{trust})
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```
 

@@ -6,7 +6,7 @@ earlier model in DIR stays whole until the new one is.
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -16,11 +16,13 @@ from ..pipeline.ranks import Ranks
 from ..runtime.hyper_expert import sync
 from .record import RECORD, Manifest, Record, Settings, read_json, read_manifest
 
-WORK, SETTINGS = ".work", "settings.json"
+WORK = ".work"
+MARK, SETTINGS, KEPT = "made_by_hyperexpert", "settings.json", "kept"  # Within it.
+SINCE_0_2 = ("checksum", "tokenizer_and_config")  # Settings that older runs did not save.
 
 
 class Output:
-    """All ranks make each call, and only the first touches the folder."""
+    """Only the first rank touches the folder. All of them call `check` and `begin`."""
 
     def __init__(self, folder: Path, ranks: Ranks, *, overwrite: bool) -> None:
         self.folder, self.work, self.ranks, self.overwrite = folder, folder / WORK, ranks, overwrite
@@ -31,6 +33,8 @@ class Output:
 
     def _check(self, settings: Settings) -> bool:
         free_bytes(self.folder)
+        if not self._work_is_ours():
+            raise ValueError(f"{self.work} is not a run's own: move it, or choose another --out")
         finished, begun = read_manifest(self.folder), read_json(self.work / SETTINGS)
         if self.folder.is_dir() and not (finished or begun) and (found := visible(self.folder)):
             raise ValueError(
@@ -38,11 +42,7 @@ class Output:
                 "empty --out"
             )
         saved = begun or (finished.settings if finished else settings)
-        changed = [
-            f"{name} was {saved.get(name)}, but is now {value}"
-            for name, value in json.loads(json.dumps(settings)).items()
-            if saved.get(name) != value
-        ]
+        changed = _changes(saved, settings)
         if changed and not self.overwrite:
             raise ValueError(
                 f"{self.folder} holds a run with other settings: {'; '.join(changed)}. Pass "
@@ -58,62 +58,80 @@ class Output:
                 raise ValueError(f"{path} is missing or changed: pass --overwrite to make it again")
         return True
 
+    def _work_is_ours(self) -> bool:
+        if not self.work.is_dir():
+            return not self.work.exists()
+        if (self.work / MARK).exists() or not any(self.work.iterdir()):
+            return True
+        # Release 0.1 left no mark.
+        return (self.work / KEPT).is_dir() and "compute_dtype" in read_json(self.work / SETTINGS)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A run that fails before it has begun leaves no folder that it made."""
-        if not self.ranks.is_first:
-            yield
-            return
+        """Makes the work folder, whose subfolders but KEPT are scratch that lasts no longer than
+        this. A run that fails before it has begun leaves nothing that it made."""
         is_new = not self.folder.exists()
         with folder_lock(self.folder):
+            self.work.mkdir(exist_ok=True)
+            (self.work / MARK).touch()
+            self._clear_scratch()
             try:
                 yield
             finally:
+                self._clear_scratch()
+                if not (self.work / SETTINGS).exists():
+                    shutil.rmtree(self.work / KEPT, ignore_errors=True)
+                    shutil.rmtree(self.work)
                 if is_new and not any(self.folder.iterdir()):
                     self.folder.rmdir()
+
+    def _clear_scratch(self) -> None:
+        for path in self.work.iterdir():
+            if path.is_dir() and path.name != KEPT:
+                shutil.rmtree(path)
 
     def begin(self, settings: Settings) -> bool:
         """True if it resumes. Work of the same settings is kept, also with `overwrite`."""
         return self.ranks.from_first(lambda: self._begin(settings))
 
     def _begin(self, settings: Settings) -> bool:
-        self.settings: Settings = json.loads(json.dumps(settings))
-        resumes: bool = read_json(self.work / SETTINGS) == self.settings
-        self.work.mkdir(exist_ok=True)
-        for path in self.work.iterdir():
-            if path.is_dir() and path.name != "kept":
-                shutil.rmtree(path)
+        self.settings, begun = settings, read_json(self.work / SETTINGS)
+        resumes = bool(begun) and not _changes(begun, settings)
         if not resumes:
-            shutil.rmtree(self.work / "kept", ignore_errors=True)
-            save_text(self.work / SETTINGS, json.dumps(self.settings))
-        (self.work / "kept").mkdir(exist_ok=True)
+            shutil.rmtree(self.work / KEPT, ignore_errors=True)
+        save_text(self.work / SETTINGS, json.dumps(settings))
+        (self.work / KEPT).mkdir(exist_ok=True)
         if not (self.folder / "config.json").exists():
             (self.folder / UNFINISHED).touch()
         return resumes
 
-    def finish(self, write: Callable[[Path], object], record: Record) -> None:
-        """write(folder) makes the new files, which then take the old ones' place."""
-        if not self.ranks.is_first:
-            return
-        staged = self.work / "model"
-        staged.mkdir()
-        write(staged)
-        new = sorted(
-            (p for p in staged.rglob("*") if p.is_file()), key=lambda p: p.name == "config.json"
-        )
-        sizes = {str(path.relative_to(staged)): path.stat().st_size for path in new}
+    def publish(self, staged: Path, record: Record) -> None:
+        """The files in that folder take the old ones' place, config.json last."""
+        manifest = read_manifest(self.folder)
+        old = ["config.json", *(manifest.files if manifest else ())]
+        new = [str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()]
+        users = {path.name for path in self.folder.glob(".*")}.difference(old)  # As .gitattributes.
+        new = sorted(set(new) - users, key=lambda name: (name == "config.json", name))
+        sizes = {name: (staged / name).stat().st_size for name in new}
         (self.folder / UNFINISHED).touch()
-        old = read_manifest(self.folder)
-        for name in ("config.json", *(old.files if old else ())):
+        for name in old:
             if (self.folder / name).parent.resolve().is_relative_to(self.folder.resolve()):
                 (self.folder / name).unlink(missing_ok=True)
         head = asdict(Manifest(settings=self.settings, files=sizes))
         save_text(self.folder / RECORD, json.dumps(head | asdict(record), allow_nan=False) + "\n")
-        for name in sizes:
+        for name in new:
             sync(staged / name)
-            (self.folder / name).parent.mkdir(exist_ok=True)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(self.folder / name)
         (self.folder / UNFINISHED).unlink()
         sync(self.folder)
-        shutil.rmtree(self.work / "kept")
-        shutil.rmtree(self.work)
+        (self.work / SETTINGS).unlink()
+
+
+def _changes(saved: Settings, settings: Settings) -> list[str]:
+    """In words."""
+    return [
+        f"{name} was {saved.get(name)}, but is now {value}"
+        for name, value in json.loads(json.dumps(settings)).items()
+        if saved.get(name, value if name in SINCE_0_2 else None) != value
+    ]

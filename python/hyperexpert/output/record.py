@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 from transformers import PreTrainedModel
 
 from ..healing.options import HealRecord
-from ..models.fingerprint import fingerprint
+from ..models.fingerprint import ends_fingerprint, fingerprint
+from ..models.source import Source
 from ..runtime.families import entry_of
 from ..shrinking.record import ShrinkRecord
 
@@ -24,6 +25,8 @@ Settings = dict[str, Any]  # As JSON. Runs of equal settings make the same model
 class Record(ShrinkRecord):
     model: str  # The teacher's name.
     on_hub: bool
+    commit: str | None = None  # Of a teacher on the hub.
+    teacher_ends: str | None = None  # The fingerprint of its embedding and its head.
     teacher_parameters: int
     parameters: int
     healing: list[HealRecord] = field(default_factory=list)
@@ -66,12 +69,13 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def check_teacher(
-    folder: Path, model: PreTrainedModel, name: str, teacher: PreTrainedModel
+    folder: Path, model: PreTrainedModel, name: Source, teacher: PreTrainedModel
 ) -> None:
     """Refuses a teacher that the folder's model was not made from."""
     record = read_record(folder)
     noted = record.teacher if record else entry_of(model.config).get("teacher")
-    if noted not in (None, fingerprint(teacher)):
+    ends = record.teacher_ends if record else None
+    if noted not in (None, fingerprint(teacher)) or ends not in (None, ends_fingerprint(teacher)):
         made_from = record.model if record else "another model"
         raise ValueError(f"{folder} was made from {made_from}, and {name} has other weights")
     for size in ("vocab_size", "hidden_size", "num_hidden_layers"):

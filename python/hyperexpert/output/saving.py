@@ -1,62 +1,119 @@
-"""Writes a model's files. One whose layers are offloaded is saved a layer at a time."""
+"""Writes a model as its teacher's folder with other blocks: new weights, the teacher's config with
+only our changes, and every other file of the teacher's as it is."""
 
 import json
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from safetensors import safe_open
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..files import save_text
+from ..models.loading import load_config
 from ..models.offloading import layers_path, loaded, offload_folder
-from ..runtime.families import decoder_layers
+from ..models.portable import AUTO_WIDTH
+from ..models.source import Source
+from ..runtime import modeling_hyperexpert as modeling
+from ..runtime.families import decoder_layers, family_of
 from ..runtime.hyper_expert import save_tensors
-from ..runtime.layers import replacement
-from ..runtime.modeling_hyperexpert import check_finite
+from ..runtime.layers import replacement, replacements
 from .card import model_card
-from .record import Record
+from .record import RECORD, Record
 from .report import report_page
 
+SHARD_BYTES = 10**9
+OTHER_SPELLINGS = {"block_ff_dim": "intermediate_size"}  # Those not in a config's attribute_map.
+# Layers that predict further tokens. transformers does not load them, so they are not written.
+DROPPED_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 
-def write_model(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, record: Record, folder: Path
+
+def write_folder(
+    model: PreTrainedModel, record: Record, source: Source, others: Sequence[Path], folder: Path
 ) -> None:
-    if offload_folder(model):
-        save_by_layer(model, folder)
-    else:
-        model.save_pretrained(folder, max_shard_size="1GB")
-    tokenizer.save_pretrained(folder)
-    save_text(folder / "README.md", model_card(record))
+    """`others` are the source's files that are not weights."""
+    with modeling.stored_names(model):
+        _write_weights(model, folder)
+        config = _changed_config(model, source)
+    save_text(folder / "config.json", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+    if replacements(model):
+        modeling.write_code(folder)
+    save_text(folder / "README.md", model_card(record, model, source.folder / "README.md"))
     save_text(folder / "report.html", report_page(record))
+    ours, healed = {Path(RECORD), *(Path(p.name) for p in folder.iterdir())}, Path(RECORD) in others
+    for path in others:
+        if path not in ours:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source.folder / path, folder / path)
+        elif not healed and path.name != "config.json":
+            shutil.copyfile(source.folder / path, folder / f"teacher_{path}")
 
 
-def save_by_layer(model: PreTrainedModel, folder: Path) -> None:
-    """As save_pretrained, with a shard for each layer and one for the rest."""
-    layers, prefix = decoder_layers(model), layers_path(model) + "."
-    count = len(layers) + 1
-    first, *others = (folder / f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count))
-    rest = {name: t for name, t in model.state_dict().items() if not name.startswith(prefix)}
-    model.save_pretrained(folder, state_dict=rest, max_shard_size=1 << 62)
-    (folder / SAFE_WEIGHTS_NAME).rename(first)
-    for index, shard in enumerate(others):
-        with loaded(layers[index]):
-            _save_layer(model, index, f"{prefix}{index}.", shard)
-    places, size = dict[str, str](), 0
-    for shard in (first, *others):
-        with safe_open(shard, "pt") as file:
-            names = file.keys()
-            places |= dict.fromkeys(names, shard.name)
-            size += sum(file.get_tensor(name).nbytes for name in names)
-    totals = {"total_parameters": model.num_parameters(), "total_size": size}
-    index_text = json.dumps({"metadata": totals, "weight_map": places}, indent=2, sort_keys=True)
-    save_text(folder / SAFE_WEIGHTS_INDEX_NAME, index_text + "\n")
+def _changed_config(model: PreTrainedModel, source: Source) -> dict[str, Any]:
+    whole: dict[str, Any] = json.loads((source.folder / "config.json").read_bytes())
+    was, now, family = load_config(source), model.config.get_text_config(), family_of(model.config)
+    text = whole if now is model.config else whole.setdefault("text_config", {})
+    spellings = [{*pair} for pair in (now.attribute_map | OTHER_SPELLINGS).items()]
+    for name in (family.width, family.expert_width, family.shared_width, AUTO_WIDTH):
+        if (value := getattr(now, name, None)) != getattr(was, name, None):
+            text |= dict.fromkeys([name, *(k for k in text if {k, name} in spellings)], value)
+    for part in (whole, text):
+        part |= {key: 0 for key in DROPPED_LAYERS if key in part}
+        for key in ("quantization_config", "transformers_weights"):
+            part.pop(key, None)
+    if replacements(model):
+        text["hyperexpert"] = modeling.description(model)
+        whole["transformers_weights"] = text["transformers_weights"] = modeling.STOCK_CLASS_GUARD
+        return whole | {"architectures": [type(model).__name__], "auto_map": modeling.AUTO_MAP}
+    for name, place in list(whole.get("auto_map", {}).items()):  # As module.Class.
+        local = isinstance(place, str) and "--" not in place
+        if local and not (source.folder / f"{place.partition('.')[0]}.py").exists():
+            del whole["auto_map"][name]
+    return {key: value for key, value in whole.items() if (key, value) != ("auto_map", {})}
 
 
-def _save_layer(model: PreTrainedModel, index: int, prefix: str, shard: Path) -> None:
-    if (block := replacement(model, index)) is not None:
-        check_finite(index, block)
-    tensors = revert_weight_conversion(
-        model, decoder_layers(model)[index].state_dict(prefix=prefix)
+def _write_weights(model: PreTrainedModel, folder: Path) -> None:
+    """In shards of about SHARD_BYTES or, from offloaded layers, one for each."""
+    limit = 0 if offload_folder(model) else SHARD_BYTES
+    shards, pending, total = list[list[str]](), dict[str, Tensor](), 0
+
+    def flush() -> None:
+        save_tensors(folder / str(len(shards)), pending, {"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for part in _parts(model):
+        pending |= {n: t.contiguous() for n, t in revert_weight_conversion(model, part).items()}
+        total += sum(tensor.nbytes for tensor in part.values())
+        part.clear()
+        if sum(tensor.nbytes for tensor in pending.values()) >= limit:
+            flush()
+    if pending:
+        flush()
+    if len(shards) == 1:
+        (folder / "0").rename(folder / SAFE_WEIGHTS_NAME)
+        return
+    places = {}
+    for number, names in enumerate(shards):
+        shard = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        places |= dict.fromkeys(names, (folder / str(number)).rename(folder / shard).name)
+    totals = {"total_parameters": model.num_parameters(), "total_size": total}
+    index = json.dumps({"metadata": totals, "weight_map": places}, indent=2, sort_keys=True)
+    save_text(folder / SAFE_WEIGHTS_INDEX_NAME, index + "\n")
+
+
+def _parts(model: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
+    """What lies outside the layers, with a tied weight once, and then each layer."""
+    prefix = layers_path(model) + "."
+    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
+        model.named_parameters()
     )
-    save_tensors(shard, {name: t.contiguous() for name, t in tensors.items()}, {"format": "pt"})
+    yield {n: t for n, t in model.state_dict().items() if not (n.startswith(prefix) or n in tied)}
+    for index, layer in enumerate(decoder_layers(model)):
+        with loaded(layer):
+            if (block := replacement(model, index)) is not None:
+                modeling.check_finite(index, block)
+            yield layer.state_dict(prefix=f"{prefix}{index}.")

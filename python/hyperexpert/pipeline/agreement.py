@@ -21,12 +21,12 @@ class Agreement:
 
 
 @torch.no_grad()
-def compare(teacher: Stream, students: list[Stream]) -> list[Agreement]:
-    """Of streams of the same batches, once all have passed the last layer."""
+def compare(teacher: Stream, students: list[Stream], batches: int | None = None) -> list[Agreement]:
+    """Of streams of the same batches, or of the first so many, after the last layer."""
     sums = torch.zeros(len(students), 4, dtype=torch.float64)
     tokens = predicted = 0
     for number, row in (
-        (n, row) for n in teacher.numbers for row in range(len(teacher.batches[n]))
+        (n, row) for n in teacher.numbers[:batches] for row in range(len(teacher.batches[n]))
     ):
         wanted = teacher.logits(number, row).log_softmax(-1)
         odds, best = wanted.exp(), wanted.argmax(-1)

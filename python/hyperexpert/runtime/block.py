@@ -7,6 +7,8 @@ the forward of the module that owns it, because that is when accelerate fetches 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
+PROJECTIONS, STOCK_SUFFIX = ("gate", "up", "down"), "_proj"
 PRE_NORMS = ("norm", "router_norm", "routed_norm")
 POST_NORMS = ("base_post_norm", "routed_post_norm", "post_norm")
 
@@ -77,16 +80,17 @@ def _optional(tensors: dict[str, Tensor], name: str) -> nn.Parameter | None:
     return _parameter(tensors[name]) if name in tensors else None
 
 
-class Projection(nn.Module):
+class Projection(nn.Linear):
     """x W^T + b, in the dtype of W [out, in]."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's own would make and fill new weights.
         self.weight = _parameter(tensors["weight"])
-        self.bias = _optional(tensors, "bias")
+        self.register_parameter("bias", _optional(tensors, "bias"))
+        self.out_features, self.in_features = self.weight.shape
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x.to(self.weight.dtype), self.weight, self.bias)
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input.to(self.weight.dtype), self.weight, self.bias)
 
 
 class GeneratedU(nn.Module):
@@ -124,7 +128,13 @@ class Norm(nn.Module):
 
 
 class Mlp(nn.Module):
-    """down(act(gate u) * up u), or down(act(up u)) without a gate."""
+    """down(act(gate u) * up u), or down(act(up u)) without a gate.
+
+    Files and the engine call its matrices gate, up and down. In a finished model they are
+    gate_proj, up_proj and down_proj, which are the names that LoRA and quantizers look for.
+    """
+
+    suffix = ""
 
     def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
         super().__init__()
@@ -133,6 +143,23 @@ class Mlp(nn.Module):
         self.gate = Projection(_within(tensors, "gate")) if gated else None
         self.up = Projection(_within(tensors, "up"))
         self.down = Projection(_within(tensors, "down"))
+
+    def rename(self, suffix: str) -> None:
+        for part in PROJECTIONS:
+            if (module := getattr(self, part)) is not None:
+                delattr(self, part + self.suffix)
+                self._modules[part + suffix] = module
+        self.suffix = suffix
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name + self.suffix if name in PROJECTIONS else name)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:  # type: ignore[override]
+        """load_state_dict takes a file's names too, as when a trainer resumes."""
+        for part, kind in product(PROJECTIONS, ("weight", "bias")):
+            if (stored := f"{prefix}{part}.{kind}") in state:
+                state[f"{prefix}{part}{self.suffix}.{kind}"] = state.pop(stored)
+        super()._load_from_state_dict(state, prefix, *others)
 
     def hidden(self, u: Tensor) -> Tensor:
         up: Tensor = self.up(u)
@@ -153,6 +180,7 @@ class Router(nn.Module):
     """For rows [n, d], the chosen experts' weights and numbers, each [n, top_k]."""
 
     selection_bias: Tensor | None  # Sways the choice, but not the weights.
+    recorded: list[Tensor] | None = None  # Its logits, while a caller of the model asks for them.
 
     def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
         super().__init__()
@@ -167,6 +195,8 @@ class Router(nn.Module):
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
         form = self.form
         logits = _wide(linear(u.to(self.weight.dtype), self.weight, self.bias))
+        if self.recorded is not None:
+            self.recorded.append(logits)
         scores = logits.softmax(-1) if form.scores == "softmax" else logits.sigmoid()
         ranks = scores if self.selection_bias is None else scores + self.selection_bias
         if form.top_groups < form.groups:
@@ -201,6 +231,7 @@ class Block(nn.Module):
     def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
         super().__init__()
         self.form = form
+        tensors = {name.replace(STOCK_SUFFIX + ".", "."): t for name, t in tensors.items()}
         parts = {name.partition(".")[0] for name in tensors} - {"norm"}
         if form.norm != "none":
             self.norm = Norm(form, _within(tensors, "norm"), centred=form.norm == "layer")
@@ -284,9 +315,8 @@ class Block(nn.Module):
     def widths(self) -> list[int]:
         """Of the base, and then of each expert; 0 where one is absent."""
         experts = range(0 if self.router is None else len(self.router.weight))
-        state = self.state_dict()
-        names = ("base", *(f"experts.{number}" for number in experts))
-        return [len(state.get(f"{name}.up.weight", ())) for name in names]
+        mlps = (self.base, *(getattr(self.experts, str(number), None) for number in experts))
+        return [0 if mlp is None else len(mlp.up.weight) for mlp in mlps]
 
     def parameters_per_token(self) -> int:
         """The most that one token reads: all but the routed experts, and the top_k largest."""

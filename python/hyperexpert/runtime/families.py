@@ -87,8 +87,15 @@ GEMMA4 = replace(
     expert_width="moe_intermediate_size",
     expert_count="num_experts",
 )
+OLMO2 = Family(first="mlp", last="post_feedforward_layernorm")
 OLMOE = Family(renormalize="norm_topk_prob", expert_count="num_experts")
 QWEN3_MOE = replace(OLMOE, expert_width="moe_intermediate_size")
+QWEN2_MOE = replace(
+    QWEN3_MOE,
+    dense=("mlp", "mlp.shared_expert"),
+    extras={"base_gate.weight": "mlp.shared_expert_gate.weight"},
+    shared_width="shared_expert_intermediate_size",
+)
 DEEPSEEK_V2 = Family(
     dense=("mlp", "mlp.shared_experts"),
     renormalize=False,
@@ -98,21 +105,25 @@ DEEPSEEK_V2 = Family(
     expert_count="n_routed_experts",
     shared_count="n_shared_experts",
 )
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V2,
+    extras={"router.selection_bias": "mlp.gate.e_score_correction_bias"},
+    scores="sigmoid",
+    renormalize="norm_topk_prob",
+    group_best=2,
+)
 
 # By the `model_type` of the text model's config.
 FAMILIES = {
     "deepseek_v2": DEEPSEEK_V2,
-    "deepseek_v3": replace(
-        DEEPSEEK_V2,
-        extras={"router.selection_bias": "mlp.gate.e_score_correction_bias"},
-        scores="sigmoid",
-        renormalize="norm_topk_prob",
-        group_best=2,
-    ),
+    "deepseek_v3": DEEPSEEK_V3,
+    "ernie4_5": Family(),
     "gemma": Family(needs_bos=True, norm_offset=1.0),
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA2,
     "gemma4_text": GEMMA4,
+    "gemma4_unified_text": replace(GEMMA2, norm_offset=0.0),
+    "glm4_moe": DEEPSEEK_V3,
     "gpt2": Family(
         layers="h",
         first="ln_2",
@@ -131,21 +142,32 @@ FAMILIES = {
         experts="block_sparse_moe.experts",
         multiplier="residual_multiplier",
     ),
+    "lfm2": Family(
+        first="ffn_norm",
+        last="feed_forward",
+        others=(),
+        dense=("feed_forward",),
+        gate="w1",
+        up="w3",
+        down="w2",
+        activation="silu",
+    ),
     "llama": Family(),
+    "ministral": Family(),
+    "ministral3": Family(),
     "mistral": Family(),
     "mixtral": Family(),
-    "olmo2": Family(first="mlp", last="post_feedforward_layernorm"),
+    "olmo2": OLMO2,
+    "olmo3": OLMO2,
     "olmoe": OLMOE,
     "phi3": Family(gate="gate_up_proj", up="gate_up_proj"),
     "qwen2": Family(),
-    "qwen2_moe": replace(
-        QWEN3_MOE,
-        dense=("mlp", "mlp.shared_expert"),
-        extras={"base_gate.weight": "mlp.shared_expert_gate.weight"},
-        shared_width="shared_expert_intermediate_size",
-    ),
+    "qwen2_moe": QWEN2_MOE,
     "qwen3": Family(),
+    "qwen3_5_moe_text": replace(QWEN2_MOE, norm_offset=1.0, renormalize=True),
+    "qwen3_5_text": Family(norm_offset=1.0),
     "qwen3_moe": QWEN3_MOE,
+    "qwen3_next": replace(QWEN2_MOE, norm_offset=1.0),
     "smollm3": Family(),
     "starcoder2": Family(gate="", up="c_fc", down="c_proj"),
 }

@@ -6,6 +6,8 @@ copies of the files in CODE, so it loads wherever transformers is installed.
 
 import copy
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,13 +18,16 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from .block import Block, Form
+from .block import STOCK_SUFFIX, Block, Form, Mlp
 from .families import decoder_layers, entry_of, family_of
 from .hyper_expert import GemmaHyperExpert, atomic_path, sync
 from .layers import replace_block, replacements, set_attributes
+from .router_logits import report_router_logits
 
 FORMAT_VERSION = 1
-CODE = ("modeling_hyperexpert.py", "block.py", "families.py", "hyper_expert.py", "layers.py")
+CODE = ["modeling_hyperexpert.py", "block.py", "families.py", "hyper_expert.py", "layers.py"]
+CODE += ["router_logits.py"]
+AUTO_MAP = {"AutoModelForCausalLM": "modeling_hyperexpert.ShrunkForCausalLM"}
 ALWAYS_FP32 = ("router.selection_bias", "router_norm.weight")  # As precise as the teacher's.
 
 # A stock class would fill the replaced blocks with random weights. It finds this in the config
@@ -67,13 +72,14 @@ class ShrunkForCausalLM:
             name, *arguments, config=config, output_loading_info=True, **options
         )
         check_complete(name, report)
+        make_saveable(model)
         return (model, report) if wants_report else model
 
     @classmethod
     def _from_config(cls, config: PreTrainedConfig, **options: Any) -> Any:
         """Without weights: the blocks' are zero."""
         config, shrunk = _shrunk_class(config)
-        return shrunk._from_config(config, **options)
+        return make_saveable(shrunk._from_config(config, **options))
 
 
 def is_shrunk(config: PreTrainedConfig) -> bool:
@@ -92,36 +98,64 @@ def check_complete(name: str | Path, report: dict[str, Any]) -> None:
 
 
 def make_saveable(model: PreTrainedModel, teacher: str | None = None) -> PreTrainedModel:
-    """Makes model.save_pretrained describe the replaced blocks. `teacher` is a fingerprint."""
-    set_attributes(model, {"save_pretrained": partial(save_model, model)})
+    """Finishes a model whose blocks were replaced: its save_pretrained describes them, and their
+    matrices and routers answer as stock ones do. `teacher` is a fingerprint."""
+    if not isinstance(model.save_pretrained, partial):
+        set_attributes(model, {"save_pretrained": partial(save_model, model)})
+        report_router_logits(model)
     if teacher:
         text = model.config.get_text_config()
         text.hyperexpert = entry_of(text) | {"teacher": teacher}
-    if getattr(model.config, "output_router_logits", False):
-        model.config.output_router_logits = False  # The balance loss fails with no router left.
+    _rename_matrices(model, STOCK_SUFFIX)
+    # Saving undoes what loading converted, and in transformers 5.17 packs unpacked weights again.
+    conversions = getattr(model, "_weight_conversions", None) or ()
+    if any("Dequantize" in repr(getattr(step, "operations", "")) for step in conversions):
+        set_attributes(model, {"_weight_conversions": None})  # The family's own then apply.
     return model
+
+
+def _rename_matrices(model: PreTrainedModel, suffix: str) -> None:
+    mlps: list[Any] = [m for m in model.modules() if type(m).__name__ == Mlp.__name__]
+    for mlp in mlps:
+        if hasattr(mlp, "rename"):  # Not in the code that a folder of release 0.1 carries.
+            mlp.rename(suffix)
+
+
+@contextmanager
+def stored_names(model: PreTrainedModel) -> Iterator[None]:
+    """The blocks' tensors under the names that they have in files."""
+    _rename_matrices(model, "")
+    try:
+        yield
+    finally:
+        _rename_matrices(model, STOCK_SUFFIX)
 
 
 def save_model(
     model: PreTrainedModel, save_directory: str | Path, *arguments: Any, **options: Any
 ) -> None:
     """PreTrainedModel.save_pretrained, with the description and the code that loading needs."""
-    folder, config = Path(save_directory), saved_config(model)
     if not str(save_directory):
         raise ValueError("the folder's name is empty")
-    for index, module in replacements(model).items():
-        check_finite(index, module)
-        for parameter in module.parameters():
-            if parameter.untyped_storage().nbytes() != parameter.nbytes:  # A view of fused weights.
-                parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    folder.mkdir(parents=True, exist_ok=True)
-    if is_shrunk(config):
-        write_code(folder)
-    old = set_attributes(model, {"config": config})
-    try:
-        type(model).save_pretrained(model, folder, *arguments, **options)
-    finally:
-        set_attributes(model, old)
+    folder, live_names = Path(save_directory), list(model.state_dict())
+    with stored_names(model):
+        if given := options.get("state_dict"):
+            stored = dict(zip(live_names, model.state_dict(), strict=True))
+            options["state_dict"] = {stored.get(name, name): t for name, t in given.items()}
+        config = _saved_config(model)
+        for index, module in replacements(model).items():
+            check_finite(index, module)
+            for p in module.parameters():
+                if p.untyped_storage().nbytes() != p.nbytes:  # A view of fused weights.
+                    p.data = p.data.clone(memory_format=torch.contiguous_format)
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_shrunk(config):
+            write_code(folder)
+        old = set_attributes(model, {"config": config})
+        try:
+            type(model).save_pretrained(model, folder, *arguments, **options)
+        finally:
+            set_attributes(model, old)
     for path in folder.glob("model*.safetensors"):
         shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask.
     for path in (*folder.glob("model*.safetensors"), *folder.glob("*.json"), folder):
@@ -140,7 +174,17 @@ def write_code(folder: Path) -> None:
             shutil.copyfile(Path(__file__).with_name(name), path)
 
 
-def saved_config(model: PreTrainedModel) -> PreTrainedConfig:
+def description(model: PreTrainedModel) -> dict[str, Any]:
+    """The config's `hyperexpert` entry, of a model under its stored names."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "family": asdict(family_of(model.config)),
+        "teacher": entry_of(model.config).get("teacher"),
+        "blocks": {str(i): _describe(i, module) for i, module in replacements(model).items()},
+    }
+
+
+def _saved_config(model: PreTrainedModel) -> PreTrainedConfig:
     """A copy of the model's config, as its folder needs it."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -148,15 +192,10 @@ def saved_config(model: PreTrainedModel) -> PreTrainedConfig:
         part.dtype = model.dtype
     text = config.get_text_config()
     vars(text).pop("hyperexpert", None)
-    if not (replaced := replacements(model)):
+    if not replacements(model):
         return config
-    text.hyperexpert = {
-        "format_version": FORMAT_VERSION,
-        "family": asdict(family_of(model.config)),
-        "teacher": entry_of(model.config).get("teacher"),
-        "blocks": {str(index): _describe(index, module) for index, module in replaced.items()},
-    }
-    config.auto_map = {"AutoModelForCausalLM": "modeling_hyperexpert.ShrunkForCausalLM"}
+    text.hyperexpert = description(model)
+    config.auto_map = AUTO_MAP
     stock: Any = type(config)
 
     # save_pretrained removes the guard just before this call. Adding it to the file afterwards
@@ -201,7 +240,7 @@ def _shrunk_class(saved: PreTrainedConfig) -> tuple[PreTrainedConfig, Any]:
             f"{config.name_or_path} has format_version {entry['format_version']}, newer than "
             f"{FORMAT_VERSION}: upgrade hyperexpert"
         )
-    text.hyperexpert = {"family": entry["family"]}
+    text.hyperexpert = {"family": entry["family"], "teacher": entry["teacher"]}
     for part in (config, text):
         vars(part).pop("transformers_weights", None)
         vars(part).pop("auto_map", None)
@@ -213,7 +252,6 @@ def _shrunk_class(saved: PreTrainedConfig) -> tuple[PreTrainedConfig, Any]:
         for index, described in entry["blocks"].items():
             dtype = next(decoder_layers(self)[0].parameters()).dtype
             replace_block(self, int(index), _build(described, dtype))
-        make_saveable(self, entry["teacher"])
 
     return config, _subclass(stock, __init__=initialize)
 

@@ -1,9 +1,13 @@
 """Turns a share of the parameters into the width of every MLP."""
 
 from collections.abc import Callable
+from itertools import chain
 
 from .. import _engine
 from .survey import Survey
+
+# llama.cpp's K-quants need rows of a multiple of 256, which is worth 3 % of a width.
+K_QUANT_BLOCK, K_QUANT_SLACK = 256, 0.03
 
 Surveys = dict[int, Survey]
 Widths = dict[int, list[int]]  # By layer: of the base, and then of each expert.
@@ -38,14 +42,18 @@ def _each(surveys: Surveys, widths_of: Callable[[Survey], list[int]]) -> Widths:
     return {index: widths_of(found) for index, found in surveys.items()}
 
 
+def _in_neurons(surveys: Surveys, widths: Widths) -> int:
+    """The parameters that `keep` is a share of. Norms and routers cannot shrink."""
+    pairs = (zip(found.costs, widths[index], strict=True) for index, found in surveys.items())
+    return sum(costs.per_neuron * width for costs, width in chain.from_iterable(pairs))
+
+
 def least_keep(surveys: Surveys, *, even: bool) -> float:
-    multiple, full = multiple_for(surveys, even=even), _each(surveys, Survey.full_widths)
+    multiple = multiple_for(surveys, even=even)
     if even:
-        share = max(min(multiple / w, 1) for widths in full.values() for w in _units(widths) if w)
-        fixed = total_size(surveys, _each(surveys, lambda found: [0] * len(found.costs)))
-        return share + (1 - share) * fixed / total_size(surveys, full)
+        return min(multiple / min(u for found in surveys.values() for u in found.units if u), 1)
     least = _each(surveys, lambda found: found.narrowest(multiple))
-    return total_size(surveys, least) / total_size(surveys, full)
+    return _in_neurons(surveys, least) / _in_neurons(surveys, _each(surveys, Survey.full_widths))
 
 
 def check_keep(surveys: Surveys, keep: float, *, even: bool) -> None:
@@ -58,26 +66,24 @@ def widths_for(surveys: Surveys, keep: float, *, even: bool) -> Widths:
     check_keep(surveys, keep, even=even)
     full, multiple = _each(surveys, Survey.full_widths), multiple_for(surveys, even=even)
     mlps = [costs for found in surveys.values() for costs in found.costs]
-    total = total_size(surveys, full)
+    total = _in_neurons(surveys, full)
     if (1 - keep) * total < min(costs.per_neuron for costs in mlps if costs.per_neuron) / 2:
         return full
-    fixed = total_size(surveys, _each(surveys, lambda found: [0] * len(found.costs)))
-    room = int(keep * total + 1e-6) - fixed
     if even:
-        share = (keep * total - fixed) / (total - fixed)
-        return {index: _even(widths, share, multiple) for index, widths in full.items()}
-    shared = iter(_engine.share_widths(mlps, room, multiple))
+        return _each(surveys, lambda found: _even(found, keep, multiple))
+    shared = iter(_engine.share_widths(mlps, int(keep * total + 1e-6), multiple))
     return _each(surveys, lambda found: [next(shared) for _ in found.costs])
 
 
-def _units(full: list[int]) -> list[int]:
-    """Some families count their shared expert in widths of a routed one."""
-    return [full[1] if full[1:] and width % full[1] == 0 else width for width in full]
+def _even(found: Survey, keep: float, multiple: int) -> list[int]:
+    def narrowed(unit: int) -> int:
+        asked = keep * unit + 1e-6
+        blocks = int(asked) // K_QUANT_BLOCK * K_QUANT_BLOCK
+        suits = unit % K_QUANT_BLOCK == 0 and blocks >= (1 - K_QUANT_SLACK) * keep * unit
+        return blocks if suits else int(asked) // multiple * multiple
 
-
-def _even(full: list[int], share: float, multiple: int) -> list[int]:
-    pairs = zip(full, _units(full), strict=True)
-    return [w // unit * (int(share * unit + 1e-6) // multiple * multiple) for w, unit in pairs]
+    pairs = zip(found.full_widths(), found.units, strict=True)
+    return [width and width // unit * narrowed(unit) for width, unit in pairs]
 
 
 def keep_for(surveys: Surveys, kl: float, *, even: bool) -> float:

@@ -28,17 +28,21 @@ SHARE_OF_RUNNING = 0.2  # Of a fitted layer's time, for the progress bar.
 @torch.no_grad()
 def fit_in_order(
     model: PreTrainedModel, data: Calibration, students: Students, *, in_order: bool = True
-) -> Agreement:
-    """Has `students` made, and measures them on the held-out text. The model is unchanged.
+) -> tuple[Agreement, Agreement | None]:
+    """Has `students` made, and measures them on all held-out text and on the user's alone.
 
-    Without `in_order`, each student reads the teacher's X.
+    The model is unchanged. Without `in_order`, each student reads the teacher's X.
     """
     with Driver(model, data.training, students.space) as driver:
         fitting = _Fitting(driver, data, students, in_order=in_order)
         costs = {i: 1 if i in students.layers else SHARE_OF_RUNNING / 2 for i in driver.layers}
         driver.run("fitting", fitting, costs)
-        held_out = partial(compare, fitting.held_out_teacher, [fitting.held_out_shrunk])
-        return driver.space.ranks.from_first(held_out)[0]
+
+        def measured(batches: int | None) -> Agreement:
+            streams = fitting.held_out_teacher, [fitting.held_out_shrunk]
+            return driver.space.ranks.from_first(lambda: compare(*streams, batches))[0]
+
+        return measured(None), measured(data.user_batches) if data.user_batches else None
 
 
 class _Fitting:

@@ -10,27 +10,31 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..calibration.data import Calibration, default_tokens, gather
-from ..calibration.documents import read_documents
+from ..calibration.documents import read_text
+from ..calibration.duplicates import without_duplicates
 from ..calibration.windows import context_for, count_tokens
 from ..calibration.writing import Writer
 from ..models.check import check_family
 from ..models.fingerprint import teacher_of
-from ..models.portable import make_portable
+from ..models.loading import check_plain_weights
+from ..models.portable import make_portable, portable_twin, portable_units
 from ..models.running import cast_parameters, running
-from ..models.weights import read_block
+from ..models.weights import read_block, with_neurons
 from ..pipeline.agreement import Agreement
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import ALONE
 from ..pipeline.workspace import Workspace
 from ..runtime.layers import replace_block, replacements
 from ..runtime.modeling_hyperexpert import make_saveable
-from .budget import Surveys, check_keep, predicted_curve, widths_for
+from .budget import Surveys, check_keep, least_keep, predicted_curve, widths_for
 from .fitting import fit_in_order
 from .options import Options
 from .record import LayerRecord, Mix, ShrinkRecord, Sizes
 from .search import smallest_within
 from .students import DEFAULT_MIXES, Students
 from .survey import SURVEY_BATCHES, outline, pack, survey, unpack
+
+Fitted = tuple[Students, Agreement, Agreement | None]
 
 
 def shrink(
@@ -39,6 +43,7 @@ def shrink(
     keep: float | None = None,
     *,
     text: str | Path | Sequence[str | Path] = (),
+    text_field: str | None = None,
     documents: Sequence[str] = (),
     compute_dtype: torch.dtype | None = None,
     quiet: bool = False,
@@ -50,7 +55,9 @@ def shrink(
     Options. The model's `shrink_record` says what was done. On an error, the model is unchanged.
     """
     chosen, space = Options(keep, **options), Workspace(Progress(quiet=quiet))
-    read = read_documents([text] if isinstance(text, str | Path) else text, tokenizer)
+    paths, tokens = [text] if isinstance(text, str | Path) else text, chosen.tokens or 0
+    say = space.progress.say
+    read = read_text(paths, tokenizer, tokens, text_field=text_field, say=say).documents()
     read += [documents] if isinstance(documents, str) else documents
     record = shrink_model(model, tokenizer, read, chosen, space, compute_dtype)
     model.shrink_record = asdict(record)  # type: ignore[assignment]
@@ -74,25 +81,26 @@ def shrink_model(
         # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
         surveys = _surveys(model, data, options, space)
 
-        def fit(keep: float) -> tuple[tuple[Students, Agreement], float]:
+        def fit(keep: float) -> tuple[Fitted, float]:
             # 3. The budget: parameters go to the neurons that save the most KL.
             widths = widths_for(surveys, keep, even=options.portable)
             # 4. Layer by layer, choose neurons, refit and train, and 5. keep the best mix.
             mixes = _mixes(options)
             students = Students(model, surveys, keep, widths, mixes, options, stored_dtype, space)
-            held_out = fit_in_order(model, data, students)
-            return (students, held_out), held_out.kl
+            held_out, users = fit_in_order(model, data, students)
+            return (students, held_out, users), max(held_out.kl, users.kl if users else 0)
 
         if options.max_kl is not None:
             search = partial(smallest_within, options.max_kl, fit, surveys, space.progress)
-            students, held_out = search(even=options.portable)
+            students, held_out, users = search(even=options.portable)
         else:
-            (students, held_out), _ = fit(options.keep or 1)
+            (students, held_out, users), _ = fit(options.keep or 1)
 
     record = ShrinkRecord(
         options=options,
         tokens=count_tokens(data.training),
         held_out=held_out,
+        held_out_text=users,
         layers=[_layer_record(students, index) for index in surveys],
         predicted=predicted_curve(surveys, even=options.portable),
         teacher=teacher,
@@ -100,15 +108,35 @@ def shrink_model(
     )
     _install(students)
     make_saveable(model, teacher)
+    if options.portable:  # The stock layers must compute what the students did.
+        with running(model, compute_dtype):
+            _check_family(model, tokenizer)
     return record
 
 
 def check_shrinkable(model: PreTrainedModel, options: Options) -> None:
-    """The model may be on the meta device."""
+    """Tries what could fail only after the fitting. The model may be on the meta device."""
+    check_plain_weights(model)
     if replacements(model):
         raise ValueError("this model has been shrunk already: start again from its teacher")
-    outlines = {i: outline(read_block(model, i)) for i in options.chosen_layers(model.config)}
+    blocks = {index: read_block(model, index) for index in options.chosen_layers(model.config)}
+    outlines = _with_units(model, {index: outline(block) for index, block in blocks.items()})
     check_keep(outlines, options.keep or 1, even=options.portable)
+    if options.portable:
+        keep = options.keep or least_keep(outlines, even=True)
+        for index, (base, *experts) in widths_for(outlines, keep, even=True).items():
+            kept = {f"experts.{number}": slice(width) for number, width in enumerate(experts)}
+            blocks[index] = with_neurons(blocks[index], kept | {"base": slice(base)})
+        portable_twin(model, blocks)
+
+
+def _check_family(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    probe = torch.tensor([tokenizer.encode("the family of this model is checked first")])
+    check_family(model, probe[:, : context_for(model.config, None)])
+
+
+def _with_units(model: PreTrainedModel, surveys: Surveys) -> Surveys:
+    return {i: replace(found, units=portable_units(model, i)) for i, found in surveys.items()}
 
 
 def _calibration_data(
@@ -118,12 +146,12 @@ def _calibration_data(
     options: Options,
     space: Workspace,
 ) -> Calibration:
-    probe = torch.tensor([tokenizer.encode("the family of this model is checked first")])
-    check_family(model, probe[:, : context_for(model.config, None)])
+    _check_family(model, tokenizer)
     with space.progress.timing("writing text"):
         writer = Writer(model, tokenizer, options.seed, space)
         tokens = options.tokens or default_tokens(model, all_written=not documents)
-        return gather(writer, documents, tokens, options.own_share)
+        distinct, to_judge = without_duplicates(documents), options.max_kl is not None
+        return gather(writer, distinct, tokens, options.own_share, to_judge=to_judge)
 
 
 def _surveys(
@@ -133,7 +161,7 @@ def _surveys(
     measure = partial(survey, model, sample, layers, options.seed, replace(space, ranks=ALONE))
     with space.progress.timing("surveying"):
         packed = space.cached("survey", lambda: space.ranks.from_first(lambda: pack(measure())))
-    return {index: unpack(packed, index) for index in layers}
+    return _with_units(model, {index: unpack(packed, index) for index in layers})
 
 
 def _mixes(options: Options) -> Sequence[Mix] | None:

@@ -50,6 +50,7 @@ class ShrinkRecord:
     options: Options
     tokens: int
     held_out: Agreement
+    held_out_text: Agreement | None = None  # On the part of that which is the user's text.
     layers: list[LayerRecord]
     predicted: list[tuple[float, float]]  # The KL at several shares of the blocks' parameters.
     teacher: str | None  # Its fingerprint.

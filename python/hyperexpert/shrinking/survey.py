@@ -32,6 +32,7 @@ class Survey:
     fisher: Tensor  # M = E[g g^T] of the gradients at Y: an error e in Y costs e^T M e / 2 nats.
     costs: list[_engine.WidthCosts]  # Of its base, and then of each expert.
     parameters: int
+    units: Sequence[int] = ()  # For a portable model: see portable_units.
 
     def size(self, widths: Sequence[int]) -> int:
         pairs = zip(self.costs, widths, strict=True)

@@ -52,3 +52,14 @@ def test_written_text_is_kept_whatever_the_memory_for_batches(tokenizer, tmp_pat
     assert written(8) == first
     (tmp_path / "plain.safetensors").unlink()  # As if killed before the end.
     assert written(8) == written(8, checkpoints=None) != first
+
+
+@pytest.mark.parametrize("context", [CONTEXT, 1024])
+def test_a_long_system_prompt_leaves_room_for_the_chat(tokenizer, context, monkeypatch):
+    template = "<bos>" + "abcde " * 43 + "{{ messages[0].content | lower }}<eos>"
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    model = tiny_model("llama")
+    model.config.max_position_embeddings = context
+    chats = writing.Writer(model, tokenizer, 0, Workspace()).write(0, 4 * min(context, 192))[-1]
+    assert len(chats.unique(dim=0)) == 4
+    assert (chats != chats[0]).any(0).sum() > min(context, 200) // 3

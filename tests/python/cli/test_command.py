@@ -11,8 +11,10 @@ import pytest
 import torch
 import transformers as hf
 from commands import Killed, contents, evaluate, page_text, shrink, teacher_in, weights
+from hyperexpert.cli import evaluate as cli
 from hyperexpert.cli.main import main
 from hyperexpert.evaluation.quantization import rounded
+from hyperexpert.evaluation.variants import measure
 from hyperexpert.files import folder_lock
 from hyperexpert.folder import load_folder
 from hyperexpert.output import folder as output
@@ -61,7 +63,7 @@ def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path, monkeypa
     out = tmp_path / "out"
     names = {path.name for path in out.iterdir()}
     assert {"README.md", "generation_config.json", "chat_template.jinja"} <= names
-    assert not any(name.startswith(".") for name in names)
+    assert {name for name in names if name.startswith(".")} == {".gitattributes"}
     assert "teacher <b> é" in page_text(out)
     assert not any(os.fsencode(teacher) in data for data in contents(out).values())
 
@@ -108,6 +110,28 @@ def test_baselines_have_the_models_size(name, tmp_path, capsys):
     assert coarse["bytes"] < fine["bytes"] < found["teacher"]["bytes"]
     assert "whole blocks removed" in page_text(out)
     assert evaluate(capsys, out, teacher, "--tokens", 512)["kl"] == found["kl"]
+
+
+def test_context_is_the_length_of_the_teachers_own_windows_too(
+    finished, teacher, monkeypatch, capsys
+):
+    lengths = []
+    monkeypatch.setattr(
+        cli, "measure", lambda v, b, s: lengths.extend(x.shape[1] for x in b) or measure(v, b, s)
+    )
+    evaluate(capsys, finished, teacher, "--tokens", 512, "--context", 12)
+    assert max(lengths) == 12 and lengths.count(12) >= len(lengths) - 1
+    with pytest.raises(ValueError, match="--context is 33"):
+        evaluate(capsys, finished, teacher, "--context", 33)
+
+
+def test_sizes_beyond_any_machine_are_refused(finished, teacher, capsys):
+    with pytest.raises(OSError, match="evaluating 1,000,000,000,000 tokens needs"):
+        evaluate(capsys, finished, teacher, "--tokens", 10**12)
+    for size in ("infGB", "nanGB"):
+        with pytest.raises(SystemExit):
+            evaluate(capsys, finished, teacher, "--max-memory", size)
+        assert f"'{size}' is not a size" in capsys.readouterr().err
 
 
 def test_rounding_is_to_the_nearest_of_a_groups_steps():

@@ -112,7 +112,7 @@ def test_a_token_limit_holds_however_long_the_tokens_are():
         (["--model", "./absent"], b"some text", "there is no model folder ./absent"),
         ([], b"", "there is no text in"),
         ([], "some text".encode("utf-16"), "is not UTF-8"),
-        ([], "some text".encode("utf-16-le"), "NUL byte in line 1, so it is probably UTF-16"),
+        ([], "some text".encode("utf-16-le"), "line 1 has the byte 0x00. If it is UTF-16"),
     ],
 )
 def test_bad_input_writes_nothing(teacher_flags, text, tmp_path, options, content, message):

@@ -5,31 +5,23 @@ import weakref
 
 import pytest
 import torch
+from commands import force_to_disk
 from hyperexpert.cli.main import main
 from hyperexpert.models.fingerprint import fingerprint
 from hyperexpert.models.loading import load_model
 from hyperexpert.models.offloading import loaded
 from hyperexpert.models.running import running
-from hyperexpert.pipeline import memory
 from hyperexpert.runtime.families import decoder_layers
 from hyperexpert.shrinking.memory import plan_shrinking
 from hyperexpert.shrinking.options import Options
-from safetensors.torch import load_file, save_file
+from published import tensors_in
+from safetensors.torch import save_file
 from tiny import LAYERS, read_cache, save_teacher, tiny_model
 from transformers import AutoModelForCausalLM, GraniteMoeConfig
 
 
 def teacher_in(folder, name):
     return save_teacher(tiny_model(name).to(torch.bfloat16), folder / "teacher")
-
-
-def force_to_disk(monkeypatch):
-    """A tiny model needs about as much memory either way, so no limit would send it there."""
-    monkeypatch.setattr(memory, "plan_memory", lambda *_: memory.MemoryPlan(True, activations=0))
-
-
-def tensors_in(folder):
-    return {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
 
 
 def layers_in_memory(model):

@@ -1,17 +1,11 @@
-import json
-
 import pytest
 import torch
 import transformers as hf
 from hyperexpert.calibration.windows import start_tokens
 from hyperexpert.models.fingerprint import fingerprint
 from hyperexpert.models.loading import load_config, load_model
+from published import edit_config
 from tiny import COMMON, CONFIGS, LLAMA, save_teacher, tiny_model
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(

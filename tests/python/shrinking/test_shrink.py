@@ -34,6 +34,17 @@ def kl_between(teacher, student, batches):
     return float(torch.cat([by_token(ids) for ids in batches]).mean())
 
 
+def kept(model, teacher):
+    """The share of the parameters in neurons. Norms, routers and output biases do not count."""
+    fixed = sum(
+        t.numel()
+        for index in range(LAYERS)
+        for name, t in read_block(teacher, index).state_dict().items()
+        if not name.startswith(("base.", "experts.")) or name.endswith("down.bias")
+    )
+    return (total(model, "student") - fixed) / (total(model, "teacher") - fixed)
+
+
 def total(model, whose, count="parameters"):
     return sum(layer[whose][count] for layer in model.shrink_record["layers"])
 
@@ -53,7 +64,7 @@ def test_the_engine_computes_each_familys_block(name):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_family_shrinks_reloads_and_generates(name, tokenizer, ids, tmp_path):
     model = hyperexpert.shrink(tiny_model(name), tokenizer, 0.6, **QUICK)
-    assert 0.55 < total(model, "student") / total(model, "teacher") <= 0.6
+    assert 0.55 < kept(model, tiny_model(name)) <= 0.6
     for layer in model.shrink_record["layers"]:
         assert layer["student"]["per_token"] <= layer["teacher"]["per_token"]
     model.save_pretrained(tmp_path)
@@ -131,15 +142,15 @@ def test_a_generator_that_is_asked_for_is_trained(tokenizer):
     model = hyperexpert.shrink(tiny_model("llama"), tokenizer, 0.6, generator=0.2, quiet=True)
     blocks = replacements(model).values()
     assert all(block.g_v.weight.abs().max() > 0 for block in blocks)
-    assert total(model, "student") <= 0.6 * total(model, "teacher")
+    assert kept(model, tiny_model("llama")) <= 0.6
 
 
 @pytest.mark.parametrize("limit", [1e-9, 0.02, 1e3])
 def test_max_kl_is_met_as_measured(tokenizer, limit):
     model = hyperexpert.shrink(tiny_model("llama"), tokenizer, max_kl=limit, **QUICK)
-    kept = total(model, "student") / total(model, "teacher")
+    share = total(model, "student") / total(model, "teacher")
     assert model.shrink_record["held_out"]["kl"] <= limit
-    assert {1e-9: kept == 1, 0.02: 0.2 < kept < 1, 1e3: kept < 0.2}[limit]
+    assert {1e-9: share == 1, 0.02: 0.2 < share < 1, 1e3: share < 0.2}[limit]
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe", "deepseek-v3", "gemma4"])

@@ -1,0 +1,66 @@
+"""Where a model's files are: in a folder, or at one commit of a repository on the hub."""
+
+import os
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from ..files import check_finished
+
+WEIGHTS = [
+    "*.safetensors",
+    "*model*.bin",
+    "*weight*.bin",
+    "*.index.json",
+    "*.pt",
+    "*.pth",
+    "*.ckpt",
+]
+WEIGHTS += ["*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx?data", "*.ot", "*.tflite", "*.nemo"]
+MERGE = "merge it first, with PEFT's merge_and_unload(), and use the merged model"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # As the user gave it.
+    folder: Path  # It has all files but, for a model on the hub, perhaps the weights.
+    commit: str | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def safetensors(self) -> list[Path]:
+        if self.commit:
+            snapshot_download(self.name, revision=self.commit, allow_patterns="model*.safetensors")
+        return list(self.folder.glob("model*.safetensors"))
+
+    def other_files(self, without: Path) -> list[Path]:
+        """All that are not weights, relative to the folder. It skips hidden folders, as .git."""
+        found = []
+        for root, folders, names in os.walk(self.folder):
+            entered = (f for f in folders if Path(root, f).resolve() != without.resolve())
+            folders[:] = [name for name in entered if not name.startswith(".")]
+            own = (Path(root, n) for n in names if not any(fnmatch(n, w) for w in WEIGHTS))
+            found += [path.relative_to(self.folder) for path in own if path.is_file()]
+        return sorted(found)
+
+
+def find_source(name: str | Path | Source, revision: str | None = None) -> Source:
+    """It fetches no weights. A Path is never a name on the hub."""
+    if isinstance(name, Source):
+        return name
+    if name and Path(name).is_dir():
+        if revision:
+            raise ValueError(f"`revision` is for a model on the hub, but {name} is a folder")
+        source = Source(str(name), Path(name))
+    elif not name or isinstance(name, Path) or name.startswith(("/", ".")) or Path(name).exists():
+        raise ValueError(f"there is no model folder {name or 'with an empty name'}")
+    else:
+        folder = Path(snapshot_download(name, revision=revision, ignore_patterns=WEIGHTS))
+        source = Source(name, folder, commit=folder.name)
+    check_finished(source.folder)
+    if (source.folder / "adapter_config.json").exists():
+        raise ValueError(f"{name} holds an adapter, such as a LoRA: {MERGE}")
+    return source
