@@ -14,8 +14,8 @@ TEMPLATE = (
 )
 
 
-def teacher_in(folder, name="llama", scale=1):
-    model = tiny_model(name)
+def teacher_in(folder, name="llama", scale=1, dtype=None):
+    model = tiny_model(name).to(dtype)
     for parameter in model.parameters():
         parameter.data *= scale
     save_teacher(model, folder, save_published)

@@ -102,7 +102,7 @@ def _install_stock_block(model: PreTrainedModel, index: int, fresh: nn.Module) -
     parts = {name: find(fresh, name) for name in names if find(fresh, name) is not None}
     for part in parts.values():
         for parameter in part.parameters():
-            parameter.data = parameter.data.to(like.dtype)
+            parameter.data = parameter.data.to(model.dtype)
         part.to_empty(device=model.device if like.is_meta else like.device).train(layer.training)
         for module in (module for module in part.modules() if hasattr(module, "config")):
             module.config = model.config.get_text_config()

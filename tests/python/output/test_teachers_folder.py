@@ -14,6 +14,7 @@ from hyperexpert import load_model
 from hyperexpert.cli import job
 from hyperexpert.cli.main import main
 from hyperexpert.models import source
+from hyperexpert.models.running import running
 from hyperexpert.output import saving
 from published import CARD, config_in, edit_config, save_published, tensors_in
 from safetensors.torch import save_file
@@ -36,7 +37,8 @@ def measured_logits(monkeypatch, ids):
     found, write = [], job.write_folder
 
     def spy(model, *others):
-        found.append(model(ids).logits.detach())
+        with running(model, stock=True):
+            found.append(model(ids).logits)
         write(model, *others)
 
     monkeypatch.setattr(job, "write_folder", spy)
@@ -50,11 +52,14 @@ def test_the_folder_is_the_model_measured_and_loses_nothing(name, ids, tmp_path,
     if pick.random() < 0.4:
         force_to_disk(monkeypatch)
     measured = measured_logits(monkeypatch, ids)
-    shrink(teacher_in(teacher, name), out, *QUICK, "--keep", 0.6, *flags)
+    dtype = pick.choice([torch.float32, torch.bfloat16, torch.bfloat16, torch.float16])
+    shrink(teacher_in(teacher, name, dtype=dtype), out, *QUICK, "--keep", 0.6, *flags)
 
     portable = "--portable" in flags
     model = hf.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=not portable)
-    assert_close([model(ids).logits], measured, rtol=1e-4, atol=1e-4)
+    assert model.dtype == dtype
+    with running(model, stock=True):
+        assert_close([model(ids).logits], measured, rtol=1e-4, atol=1e-4)
     assert model.num_parameters() < tiny_model(name).num_parameters()
     given, written = ({str(k): v for k, v in contents(f).items()} for f in (teacher, out))
     assert written.pop("teacher_README.md") == given.pop("README.md")
