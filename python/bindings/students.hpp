@@ -46,13 +46,17 @@ nb::class_<Options> bind_options(nb::module_& module, const char* name) {
 
 inline void bind_students(nb::module_& module) {
   using nb::arg;
+  nb::enum_<hx::GeneratorForm>(module, "GeneratorForm")
+      .value("reference", hx::GeneratorForm::reference)
+      .value("gated", hx::GeneratorForm::gated);
   bind_options<hx::StudentSize>(module, "StudentSize")
       .def_rw("parameters", &hx::StudentSize::parameters)
       .def_rw("multiple", &hx::StudentSize::multiple)
       .def_rw("generator_share", &hx::StudentSize::generator_share)
       .def_rw("rank", &hx::StudentSize::rank)
       .def_rw("base_share", &hx::StudentSize::base_share)
-      .def_rw("seed", &hx::StudentSize::seed);
+      .def_rw("seed", &hx::StudentSize::seed)
+      .def_rw("form", &hx::StudentSize::form);
   bind_options<hx::RefineOptions>(module, "RefineOptions")
       .def_rw("passes", &hx::RefineOptions::passes)
       .def_rw("seed", &hx::RefineOptions::seed);
@@ -64,7 +68,9 @@ inline void bind_students(nb::module_& module) {
       .def_rw("batch", &hx::DistillOptions::batch)
       .def_rw("lr", &hx::DistillOptions::lr, arg().none())
       .def_rw("seed", &hx::DistillOptions::seed)
-      .def_rw("normalize", &hx::DistillOptions::normalize);
+      .def_rw("normalize", &hx::DistillOptions::normalize)
+      .def_rw("form", &hx::DistillOptions::form)
+      .def_rw("top_k", &hx::DistillOptions::top_k);
   nb::class_<hx::Refined>(module, "Refined")
       .def_ro("before", &hx::Refined::before)
       .def_ro("after", &hx::Refined::after);

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +22,12 @@ class Gram:
 class Cache:
     def read(self, rows: Sequence[int], /) -> tuple[Tensor, Tensor]: ...
 
+class GeneratorForm(Enum):
+    reference = 0
+    gated = 1
+
 class StudentSize:
-    def __init__(self, **fields: float) -> None: ...
+    def __init__(self, **fields: float | GeneratorForm) -> None: ...
 
 class RefineOptions:
     def __init__(self, **fields: float) -> None: ...
@@ -32,7 +37,7 @@ class Refined:
     after: float
 
 class DistillOptions:
-    def __init__(self, **fields: Sequence[int] | float | None) -> None: ...
+    def __init__(self, **fields: Sequence[int] | float | GeneratorForm | None) -> None: ...
 
 class WidthCosts:
     kl: list[float]

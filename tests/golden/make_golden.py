@@ -82,6 +82,26 @@ def write_expert(folder: Path, stem: str, *, normalize: bool) -> None:
     write(folder / f"{stem}_expected.safetensors", expected | train(expert, rel_mse))
 
 
+def write_gated(folder: Path, tokens: int = 11, d: int = 10, c: int = 13, r: int = 5) -> None:
+    """The gated op from its definition. The codes take few values, so most choices meet a tie."""
+    torch.manual_seed(0)
+    shapes = {"x": (tokens, d), "u": (r * c, d), "v": (r * c, d), "dy": (tokens, d)}
+    tensors = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    tensors["z"] = (torch.randn(tokens, c) * 2).round().bfloat16() / 2
+    x, z, u, v = inputs = [tensors[name].double().requires_grad_() for name in "xzuv"]
+
+    def gated(token: Tensor, codes: Tensor, top_k: int) -> Tensor:
+        down, up = u.view(r, c, d), v.view(r, c, d)
+        chosen = codes.argsort(descending=True, stable=True)[:top_k]
+        return torch.stack([codes[k] * (up[:, k].T @ (down[:, k] @ token)) for k in chosen]).sum(0)
+
+    for top_k in (1, 3, 9, c):
+        y = tensors[f"{top_k}.y"] = torch.stack([gated(x[t], z[t], top_k) for t in range(tokens)])
+        gradients = torch.autograd.grad(y, inputs, tensors["dy"].double())
+        tensors |= {f"{top_k}.d{name}": g for name, g in zip("xzuv", gradients, strict=True)}
+    write(folder / "gated.safetensors", tensors)
+
+
 def margin(logits: Tensor, k: int) -> Tensor:
     """How far the k-th largest logit lies above the next."""
     top = logits.topk(k + 1).values
@@ -145,6 +165,7 @@ def main(folder: Path) -> None:
     torch.set_num_threads(1)
     write_expert(folder, "expert", normalize=False)
     write_expert(folder, "normalized", normalize=True)
+    write_gated(folder)
     write_model(folder)
 
 

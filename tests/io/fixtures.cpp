@@ -85,4 +85,18 @@ BOOST_AUTO_TEST_CASE(version_1_opens) {
   BOOST_TEST(support::distance(weights(run), weights(later)) < 1e-2);  // other CPUs round otherwise
 }
 
+// PyTorch wrote this one, and its output beside it.
+BOOST_AUTO_TEST_CASE(a_gated_expert_opens_as_itself_and_as_nothing_else) {
+  const Path path = support::data_file("fixtures/v1/gated.safetensors");
+  const hx::Safetensors expected(support::data_file("fixtures/v1/gated_output.safetensors"));
+  auto loaded = hx::load_expert<B, float>(path);
+  BOOST_TEST(support::relative_error(loaded(expected.read<B, float>("x")),
+                                     expected.read<B, float>("y")) < 5e-6);
+  loaded.set_top_k(3);
+  support::check_error([&] { hx::load(path, loaded); }, {"top_k_2", "top_k_3", "load_expert"});
+  hx::Rng rng;
+  const Expert reference({.d = 6, .c = 8, .r = 2, .b = 3, .normalize = true}, rng);
+  support::check_error([&] { hx::load(path, reference); }, {"gated_u.weight", "is gated"});
+}
+
 BOOST_AUTO_TEST_SUITE_END()

@@ -216,9 +216,9 @@ class OwnBlock(torch.nn.Module):
         return change * getattr(layer, "residual_multiplier", 1)
 
 
-def write_expert(experts_dir, layer, d=WIDTH, normalize=False):
+def write_expert(experts_dir, layer, d=WIDTH, b=5, **options):
     """Saves and returns an expert whose weights are all random."""
-    expert = GemmaHyperExpert(d, 7, 3, 5, normalize=normalize)
+    expert = GemmaHyperExpert(d, 7, 3, b, **options)
     for tensor in expert.state_dict().values():
         tensor.normal_(std=0.1)
     (experts_dir / f"layer_{layer}").mkdir(parents=True, exist_ok=True)

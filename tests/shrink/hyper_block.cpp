@@ -205,4 +205,21 @@ BOOST_AUTO_TEST_CASE(a_student_keeps_its_budget_and_learns) {
   BOOST_TEST(problem.kl_of(student) == trained);
 }
 
+BOOST_AUTO_TEST_CASE(a_generator_takes_what_rounding_the_widths_leaves) {
+  hx::Rng rng(7);
+  const Problem problem({{.d = d}, drawn<float>({mlp("base", 32, true, false)}, rng)}, 400, rng);
+  const hx::Neurons<B, float> neurons(problem.teacher, problem.cache, problem.loss);
+  const hx::StudentSize plain{.parameters = 450, .multiple = 8};
+  const Index size = hx::within_budget(neurons, neurons.costs(), plain).footprint();
+  BOOST_TEST(size == 24 * 18);
+  for (const auto form : {hx::GeneratorForm::reference, hx::GeneratorForm::gated}) {
+    hx::StudentSize mixed = plain;
+    mixed.generator_share = 0.05;
+    mixed.form = form;
+    const Block student = hx::within_budget(neurons, neurons.costs(), mixed);
+    BOOST_TEST((student.generator->form() == form));
+    BOOST_TEST((size - 19 < student.footprint() && student.footprint() <= size));
+  }
+}
+
 BOOST_AUTO_TEST_SUITE_END()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import _engine
 from ..runtime.block import Block
-from ..runtime.hyper_expert import GemmaHyperExpert, expert_of
+from ..runtime.hyper_expert import GemmaHyperExpert, check_generator, expert_of
 
 Array = NDArray[np.float32]
 CPU = torch.device("cpu")
@@ -57,7 +57,7 @@ def distill(
     y: Tensor | Array,
     *,
     c: int | None = None,
-    r: int = 4,
+    r: int | None = None,
     b: int | None = None,
     parameters: int | None = None,
     steps: int = 1500,
@@ -65,22 +65,27 @@ def distill(
     lr: float | None = None,
     seed: int = 0,
     normalize: bool = False,
+    form: str = "reference",
+    top_k: int | None = None,
     on_step: Callable[[int, int], object] = lambda _step, _steps: None,
 ) -> GemmaHyperExpert:
     """Trains an expert from scratch on a block's inputs and outputs [..., d], as `distill` does.
 
     `parameters` chooses the sizes that are not given. The result's `errors` are the held-out ones.
     """
+    check_generator(form, c, top_k)
     cache = _engine.cache_of(dense(torch.as_tensor(x)), dense(torch.as_tensor(y)))
     options = _engine.DistillOptions(
         c=[] if c is None else [c],
-        r=[r],
+        r=[] if r is None else [r],
         b=[] if b is None else [b],
         steps=steps,
         batch=batch,
         lr=lr,
         seed=seed,
         normalize=normalize,
+        form=_engine.GeneratorForm[form],
+        top_k=top_k or 0,
     )
     return train_expert(cache, options, parameters, on_step)
 

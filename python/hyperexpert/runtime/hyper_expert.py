@@ -116,13 +116,13 @@ def generate(
     return added
 
 
-def check_generator(form: str, c: int, top_k: int | None) -> None:
+def check_generator(form: str, c: int | None, top_k: int | None) -> None:
     if form not in FORMS:
         raise ValueError(f"form is '{form}', but must be one of {', '.join(FORMS)}")
     if top_k is not None and form != "gated":
         raise ValueError(f"top_k is {top_k}, but only the gated form takes one")
-    if top_k is not None and not (isinstance(top_k, int) and 1 <= top_k <= c):
-        raise ValueError(f"top_k is {top_k}, but must be a whole number from 1 to c = {c}")
+    if top_k is not None and not (isinstance(top_k, int) and 1 <= top_k <= (c or top_k)):
+        raise ValueError(f"top_k is {top_k}, but must be a whole number from 1 to {c or 'c'}")
 
 
 def generator_options(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -217,9 +217,9 @@ class GemmaHyperExpert(nn.Module):
 
 def expert_of(tensors: Mapping[str, Tensor]) -> GemmaHyperExpert:
     """The expert that has these tensors, which it adopts with no copy."""
-    base = {"b": len(tensors["b_fc.weight"]), "normalize": "input_scale" in tensors}
+    b, normalize = len(tensors["b_fc.weight"]), "input_scale" in tensors
     with torch.device("meta"):
-        expert = GemmaHyperExpert(**generator_options(tensors) | base)
+        expert = GemmaHyperExpert(**generator_options(tensors), b=b, normalize=normalize)
     expert.load_state_dict(tensors, assign=True)
     return expert
 

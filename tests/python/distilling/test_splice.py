@@ -21,10 +21,10 @@ def test_the_teachers_own_blocks_leave_logits_unchanged(model, ids):
     assert_close(model(ids).logits, expected)
 
 
-@pytest.mark.parametrize("normalize", [False, True])
-def test_a_spliced_block_is_its_expert_and_the_others_stay(model, ids, tmp_path, normalize):
+@pytest.mark.parametrize("options", [{}, {"normalize": True, "form": "gated", "top_k": 2}], ids=str)
+def test_a_spliced_block_is_its_expert_and_the_others_stay(model, ids, tmp_path, options):
     teacher_block = OwnBlock(decoder_layers(model)[2])
-    expert = write_expert(tmp_path / "experts", 1, normalize=normalize)
+    expert = write_expert(tmp_path / "experts", 1, **options)
     capture(splice(model, tmp_path / "experts"), [ids], [1, 2], tmp_path)
     x, y, _ = read_cache(tmp_path / "layer_1")
     assert_close(y, expert(x))

@@ -149,10 +149,7 @@ HX_INLINE void tile_gradient(CodeTile<A> tile, const A* values) {
     tile.ahead.fetch(vectors);
     typename Isa::Vector sums[code_rows][vectors];
     HX_UNROLL
-    for (int j = 0; j < code_rows; ++j) {
-      HX_UNROLL
-      for (int v = 0; v < vectors; ++v) Isa::broadcast(sums[j][v], 0);
-    }
+    for (int i = 0; i < code_rows * vectors; ++i) Isa::broadcast(sums[i / vectors][i % vectors], 0);
     for (Index i = 0; i < tile.count; ++i) {
       const A* x = tile.slab + tile.tokens[i] * tile.width + column;
       typename Isa::Vector in[vectors];
