@@ -1,4 +1,4 @@
-"""The gated generator in PyTorch: against its definition, in files, in folders and in the engine."""
+"""The gated generator in PyTorch: against its definition, and in files, folders and the engine."""
 
 import hyperexpert
 import pytest
