@@ -55,8 +55,7 @@ inline void bind_students(nb::module_& module) {
       .def_rw("generator_share", &hx::StudentSize::generator_share)
       .def_rw("rank", &hx::StudentSize::rank)
       .def_rw("base_share", &hx::StudentSize::base_share)
-      .def_rw("seed", &hx::StudentSize::seed)
-      .def_rw("form", &hx::StudentSize::form);
+      .def_rw("seed", &hx::StudentSize::seed);
   bind_options<hx::RefineOptions>(module, "RefineOptions")
       .def_rw("passes", &hx::RefineOptions::passes)
       .def_rw("seed", &hx::RefineOptions::seed);

@@ -1,6 +1,6 @@
 """One module for the feed-forward block of any family, be it a teacher's or a student's.
 
-Model folders carry a copy of this file, so it needs only torch. A weight is read only in
+Model folders carry a copy of this file, so it needs no package of ours. A weight is read only in
 the forward of the module that owns it, because that is when accelerate fetches an offloaded one.
 """
 
@@ -14,10 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-try:  # Where the package is installed, products on a CPU run on its kernels.
-    from hyperexpert.ops import linear
-except ImportError:
-    from torch.nn.functional import linear  # type: ignore[assignment]
+from .hyper_expert import (
+    MATRICES,
+    check_generator,
+    generate,
+    generator_options,
+    linear,
+    skipped_parameters,
+)
 
 GENERATOR_EPS = 1e-5
 CLAMP_LIMIT, CLAMP_SHARPNESS = 7.0, 1.702
@@ -91,26 +95,6 @@ class Projection(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input.to(self.weight.dtype), self.weight, self.bias)
-
-
-class GeneratedU(nn.Module):
-    """U n with U = W z, never formed: W [r * d, c] is read as [r, d, c]."""
-
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__()
-        self.weight = _parameter(weight)
-
-    def forward(self, z: Tensor, n: Tensor) -> Tensor:
-        rows = torch.split(self.weight, n.shape[1])
-        return torch.stack([(linear(n.to(z.dtype), g.T) * z).sum(1) for g in rows], 1)
-
-
-class GeneratedV(GeneratedU):
-    """V n with V = W z, never formed: W [d * r, c] is read as [d, r * c]."""
-
-    def forward(self, z: Tensor, n: Tensor) -> Tensor:
-        outer = (n[:, :, None] * z[:, None]).flatten(1)
-        return linear(outer, self.weight.reshape(-1, outer.shape[1]))
 
 
 class Norm(nn.Module):
@@ -225,7 +209,8 @@ class Block(nn.Module):
     - router: weight [E, d], and bias, selection_bias and expert_scale [E]
     - experts.N.{gate,up,down}, of any widths; an absent expert's share of a token is dropped
     - router_norm, routed_norm: norms of x that the router and the experts read in place of u
-    - the generator: enc [c, d] with a bias, g_u [r * d, c] and g_v [d * r, c]
+    - the generator: enc [c, d] with a bias, g_u [r * d, c] and g_v [d * r, c]; or in the gated
+      form gated_u and gated_v [r * c, d], and perhaps a mark such as top_k_64
     """
 
     def __init__(self, form: Form, tensors: dict[str, Tensor]) -> None:
@@ -244,10 +229,14 @@ class Block(nn.Module):
 
     def _adopt(self, parts: set[str], tensors: dict[str, Tensor]) -> None:
         form = self.form
-        if parts & {"enc", "g_u", "g_v"}:
+        if parts & {"enc", "g_u", "g_v", "gated_u", "gated_v"}:
             self.enc = Projection(_within(tensors, "enc"))
-            self.g_u = GeneratedU(tensors["g_u.weight"])
-            self.g_v = GeneratedV(tensors["g_v.weight"])
+            self.generator = options = generator_options(tensors)
+            check_generator(options["form"], options["c"], options["top_k"])
+            for name, kind in MATRICES[options["form"]].items():
+                self.add_module(name, kind(tensors[f"{name}.weight"]))
+            if (mark := f"top_k_{options['top_k']}") in tensors:
+                self.register_buffer(mark, tensors[mark])
         for name in filter(parts.__contains__, PRE_NORMS + POST_NORMS):
             self.add_module(name, Norm(form, _within(tensors, name), centred=False))
         if "base_gate" in parts:
@@ -274,7 +263,8 @@ class Block(nn.Module):
         if self.experts:
             terms.append(self.part("routed_post_norm", self._routed(rows, u)))
         if hasattr(self, "enc"):
-            terms.append(self._generated(u))
+            n = functional.rms_norm(_wide(u), (self.form.d,), eps=GENERATOR_EPS)
+            terms.append(generate(n, self, self.generator["form"], self.generator["top_k"]))
         change = self.part("post_norm", sum(terms[1:], terms[0]) if terms else torch.zeros_like(u))
         if self.form.multiplier != 1:
             change = self.form.multiplier * change
@@ -305,13 +295,6 @@ class Block(nn.Module):
                 out.index_add_(0, tokens, share.to(out.dtype))
         return out
 
-    def _generated(self, u: Tensor) -> Tensor:
-        gelu = ACTIVATIONS["gelu_tanh"]
-        n = functional.rms_norm(_wide(u), (self.form.d,), eps=GENERATOR_EPS)
-        z = gelu(self.enc(n))
-        out: Tensor = self.g_v(z, gelu(self.g_u(z, n)))
-        return out
-
     def widths(self) -> list[int]:
         """Of the base, and then of each expert; 0 where one is absent."""
         experts = range(0 if self.router is None else len(self.router.weight))
@@ -319,7 +302,9 @@ class Block(nn.Module):
         return [0 if mlp is None else len(mlp.up.weight) for mlp in mlps]
 
     def parameters_per_token(self) -> int:
-        """The most that one token reads: all but the routed experts, and the top_k largest."""
+        """The most that one token reads: all but the experts and the codes that it skips."""
         sizes = sorted(sum(p.numel() for p in mlp.parameters()) for mlp in self.experts.values())
         unvisited = sizes[: max(len(sizes) - self.form.top_k, 0)]
+        if hasattr(self, "enc"):
+            unvisited.append(skipped_parameters(**self.generator))
         return sum(parameter.numel() for parameter in self.parameters()) - sum(unvisited)

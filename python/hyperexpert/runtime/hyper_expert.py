@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 try:  # Where the package is installed, an expert on a CPU runs on its kernels.
-    from hyperexpert.ops import generated, linear
+    from hyperexpert.ops import generated
+    from hyperexpert.ops import linear as linear
 except ImportError:
     from torch.nn.functional import linear  # type: ignore[assignment]
 
@@ -28,7 +29,6 @@ except ImportError:
 
 FORMAT_VERSION = 1
 NORMALIZE_EPS = 1e-5
-FORMS = ("reference", "gated")
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -80,6 +80,13 @@ class GatedRows(Matrix):
         return (x[:, None] @ (chosen if transposed else chosen.mT))[:, 0]
 
 
+# Each form's two matrices, by their names.
+MATRICES: dict[str, dict[str, type[Matrix]]] = {
+    "reference": {"g_u": Generator, "g_v": Generator},
+    "gated": {"gated_u": GatedRows, "gated_v": GatedRows},
+}
+
+
 def largest(z: Tensor, k: int) -> Tensor:
     """Marks each row's k largest values. The lowest index wins a tie, and a NaN is the largest."""
     merit = torch.where(z.isnan(), torch.inf, z.detach())
@@ -88,16 +95,16 @@ def largest(z: Tensor, k: int) -> Tensor:
     return above | (tied & (tied.cumsum(1) <= k - above.sum(1, keepdim=True)))
 
 
-def generate(
-    x: Tensor, enc: nn.Module, g_u: Matrix, g_v: Matrix, top_k: int | None = None
-) -> Tensor:
-    """What a generator adds to the rows x [tokens, d], with the codes z = gelu(enc(x)).
+def generate(x: Tensor, owner: Any, form: str, top_k: int | None) -> Tensor:
+    """What the generator of a module, its `enc` and its MATRICES, adds to the rows x [tokens, d].
 
-    Two Generators give the reference form, V gelu(U x) with U = g_u(z) and V = g_v(z). Two
-    GatedRows give the sum of z[k] V_k U_k x over all codes k, or over the `top_k` largest.
+    With the codes z = gelu(enc(x)), the reference form is V gelu(U x), for U = g_u(z) and
+    V = g_v(z). The gated form is the sum of z[k] V_k U_k x over all k, or over the `top_k` largest.
     """
-    z, out = gelu_tanh(enc(x)), None
-    if not isinstance(g_u, GatedRows):
+    g_u, g_v = (getattr(owner, name) for name in MATRICES[form])
+    z, out = gelu_tanh(owner.enc(x)), None
+    x = x.to(z.dtype)
+    if form == "reference":
         if not any(g._forward_pre_hooks or g._forward_hooks for g in (g_u, g_v)):
             out = generated(x, z, g_u.weight, g_v.weight, torch.zeros_like(x))
         return g_v(z, gelu_tanh(g_u(z, x))) if out is None else out
@@ -116,9 +123,14 @@ def generate(
     return added
 
 
+def skipped_parameters(d: int, c: int, r: int, top_k: int | None, **_: object) -> int:
+    """Those of the codes that a token does not choose."""
+    return 2 * r * d * (c - (top_k or c))
+
+
 def check_generator(form: str, c: int | None, top_k: int | None) -> None:
-    if form not in FORMS:
-        raise ValueError(f"form is '{form}', but must be one of {', '.join(FORMS)}")
+    if form not in MATRICES:
+        raise ValueError(f"form is '{form}', but must be one of {', '.join(MATRICES)}")
     if top_k is not None and form != "gated":
         raise ValueError(f"top_k is {top_k}, but only the gated form takes one")
     if top_k is not None and not (isinstance(top_k, int) and 1 <= top_k <= (c or top_k)):
@@ -145,6 +157,8 @@ class GemmaHyperExpert(nn.Module):
     marked by a buffer such as top_k_64. So a strict load never takes one kind for another.
     """
 
+    g_u: Generator
+    g_v: Generator
     input_scale: Tensor | None
     errors: dict[str, float] | None = None  # On held-out tokens, if hyperexpert.distill made it.
 
@@ -163,12 +177,9 @@ class GemmaHyperExpert(nn.Module):
         check_generator(form, c, top_k)
         self.d, self.c, self.r, self.b, self.form, self.top_k = d, c, r, b, form, top_k
         self.enc = Linear(d, c)
-        if form == "gated":
-            self.gated_u = GatedRows(torch.empty(r * c, d, requires_grad=True))
-            self.gated_v = GatedRows(torch.empty(r * c, d, requires_grad=True))
-        else:
-            self.g_u = Generator(torch.empty(r * d, c, requires_grad=True))
-            self.g_v = Generator(torch.empty(d * r, c, requires_grad=True))
+        sizes = (d, r * c) if form == "gated" else (c, r * d)
+        for name, kind in MATRICES[form].items():
+            self.add_module(name, kind(Linear(*sizes, bias=False).weight))
         with warnings.catch_warnings():  # With b = 0, these two have nothing to initialise.
             warnings.filterwarnings("ignore", "Initializing zero-element tensors")
             self.b_fc = Linear(d, b)
@@ -184,7 +195,7 @@ class GemmaHyperExpert(nn.Module):
 
     def parameters_per_token(self) -> int:
         """Those that one token reads: all but the rows of the codes that it does not choose."""
-        unread = 2 * self.r * self.d * (self.c - (self.top_k or self.c))
+        unread = skipped_parameters(self.d, self.c, self.r, self.top_k)
         return sum(parameter.numel() for parameter in self.parameters()) - unread
 
     def base(self, x: Tensor) -> Tensor:
@@ -197,8 +208,7 @@ class GemmaHyperExpert(nn.Module):
     def change(self, x: Tensor) -> Tensor:
         """What the expert adds to x."""
         u = self._branch_input(x).reshape(-1, self.d)
-        g_u, g_v = (self.gated_u, self.gated_v) if self.form == "gated" else (self.g_u, self.g_v)
-        out = self._dense(u) + generate(u, self.enc, g_u, g_v, self.top_k)
+        out = self._dense(u) + generate(u, self, self.form, self.top_k)
         return out.view(x.shape).to(x.dtype)
 
     def _dense(self, u: Tensor) -> Tensor:
@@ -217,9 +227,9 @@ class GemmaHyperExpert(nn.Module):
 
 def expert_of(tensors: Mapping[str, Tensor]) -> GemmaHyperExpert:
     """The expert that has these tensors, which it adopts with no copy."""
-    b, normalize = len(tensors["b_fc.weight"]), "input_scale" in tensors
+    options, b = generator_options(tensors), len(tensors["b_fc.weight"])
     with torch.device("meta"):
-        expert = GemmaHyperExpert(**generator_options(tensors), b=b, normalize=normalize)
+        expert = GemmaHyperExpert(**options, b=b, normalize="input_scale" in tensors)
     expert.load_state_dict(tensors, assign=True)
     return expert
 

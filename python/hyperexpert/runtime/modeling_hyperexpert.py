@@ -215,7 +215,10 @@ def _describe(index: int, module: Any) -> dict[str, Any]:
         return {"form": asdict(module.form), "shapes": shapes}
     if kind == ExpertChange.__name__:
         sizes = {name: getattr(module.expert, name) for name in "dcrb"}
-        return {"expert": sizes | {"normalize": module.expert.input_scale is not None}}
+        sizes["normalize"] = module.expert.input_scale is not None
+        if getattr(module.expert, "form", None) == "gated":  # Release 0.1 refuses these keys.
+            sizes |= {"form": "gated"} | ({"top_k": k} if (k := module.expert.top_k) else {})
+        return {"expert": sizes}
     raise ValueError(f"cannot save layer {index}: its block is a {kind}, which no folder can load")
 
 

@@ -57,7 +57,9 @@ class Students:
             pairs = capture()
             return self.space.ranks.from_first(lambda: self._fit(index, teacher, pairs, advance))
 
-        state, note = self.space.cached_with_note(f"keep_{self.keep}_layer_{index}", fit)
+        # A portable model's widths must be even, so a student of another width is fitted again.
+        widths = f"_widths_{max(self.widths[index])}" if self.mixes is None else ""
+        state, note = self.space.cached_with_note(f"keep_{self.keep}{widths}_layer_{index}", fit)
         self.trials[index] = TRIALS.validate_json(note) if note else _version_1_trials(state)
         student = self.made[index] = Block(teacher.form, state).requires_grad_(False)
         cast_parameters(student, self.stored_dtype)  # Later layers must meet the rounding too.

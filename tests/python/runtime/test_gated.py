@@ -7,7 +7,6 @@ from hyperexpert.runtime.block import Block, Form
 from hyperexpert.runtime.hyper_expert import (
     GemmaHyperExpert,
     gelu_tanh,
-    generate,
     load_expert,
     save_expert,
 )
@@ -30,9 +29,8 @@ def block_with(expert):
     return Block(Form(WIDTH, norm="none"), tensors)
 
 
-def by_definition(expert, x):
+def by_definition(expert, x, z):
     down, up = (g.weight.view(expert.r, expert.c, -1) for g in (expert.gated_u, expert.gated_v))
-    z = gelu_tanh(expert.enc(x))
     chosen = z.argsort(descending=True, stable=True)[: expert.top_k]
     return sum(z[k] * (up[:, k].T @ (down[:, k] @ x)) for k in chosen)
 
@@ -46,7 +44,9 @@ def test_outputs_and_gradients_follow_the_definition_with_ties(top_k, tokens):
     x = torch.randn(tokens, WIDTH, dtype=torch.float64, requires_grad=True)
     inputs, slope = (x, *expert.parameters()), torch.randn_like(x)
     found = expert.change(x)
-    expected = torch.stack([by_definition(expert, token) for token in x]) + expert.base(x)
+    tokens_and_codes = zip(x, gelu_tanh(expert.enc(x)), strict=True)
+    expected = torch.stack([by_definition(expert, *pair) for pair in tokens_and_codes])
+    expected = expected + expert.base(x)
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(y, inputs, slope) for y in (found, expected)))
 
@@ -83,7 +83,7 @@ def test_the_stored_file_opens_with_its_output():
 def test_a_block_has_the_same_generator():
     expert, x = random_expert(top_k=2), torch.randn(9, WIDTH)
     n = torch.nn.functional.rms_norm(x, (WIDTH,), eps=1e-5)
-    assert_close(block_with(expert)(x), generate(n, expert.enc, expert.gated_u, expert.gated_v, 2))
+    assert_close(block_with(expert)(x), expert.change(n) - expert.base(n))
     assert block_with(expert).parameters_per_token() == expert.parameters_per_token() - WIDTH
 
 
