@@ -44,7 +44,14 @@ def capture(flags: Namespace) -> None:
             if (out := flags.work / "caches" / name / part).exists():
                 continue
             partial = out.with_suffix(".partial")
-            command = [sys.executable, "-m", "hyperexpert", "capture", "--model", model]
+            command: list[object] = [
+                sys.executable,
+                "-m",
+                "hyperexpert",
+                "capture",
+                "--model",
+                model,
+            ]
             command += ["--text", *sources[part], "--layers", *layers, "--tokens", tokens]
             subprocess.run([*map(str, command), "--dtype", "bf16", "--out", partial], check=True)
             partial.rename(out)
@@ -60,7 +67,7 @@ def train(flags: Namespace, cache: Path, size: int, seed: int) -> Iterator[tuple
     folder = flags.work / "runs" / cache.parents[1].name / cache.name
 
     def distill(name: str, options: str, size: int = size, seed: int = seed) -> Path:
-        out = folder / f"{size}-{name}-{seed}"
+        out: Path = folder / f"{size}-{name}-{seed}"
         options += f" --seed {seed} --steps {flags.steps} --dtype bf16 --normalize --resume"
         command = [flags.distill, "--cache", cache, "--out", out, *options.split()]
         if not (out / "report.html").exists():

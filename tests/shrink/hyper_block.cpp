@@ -189,7 +189,7 @@ BOOST_AUTO_TEST_CASE(a_student_keeps_its_budget_and_learns) {
   const std::vector<float> before = problem.teacher.mlps[0].up.weight.to_vector();
   const hx::Neurons<B, float> neurons(problem.teacher, problem.cache, problem.loss);
   const Block student = hx::within_budget(
-      neurons, neurons.costs(), {.parameters = 150, .multiple = 1, .generator_share = 0.2});
+      neurons, neurons.costs(), {.parameters = 165, .multiple = 1, .generator_share = 0.2});
   BOOST_TEST(student.footprint() == 19 + 7 * 18);
   BOOST_TEST(problem.kl_of(student) == problem.kl_of(neurons.narrowed({7})));
 

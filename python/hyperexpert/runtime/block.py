@@ -138,7 +138,7 @@ class Mlp(nn.Module):
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name + self.suffix if name in PROJECTIONS else name)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         """load_state_dict takes a file's names too, as when a trainer resumes."""
         for part, kind in product(PROJECTIONS, ("weight", "bias")):
             if (stored := f"{prefix}{part}.{kind}") in state:
