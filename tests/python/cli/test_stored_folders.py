@@ -45,7 +45,9 @@ def test_a_killed_shrink_goes_on_with_the_student_that_it_left(tmp_path, capsys)
     out = shutil.copytree(STORED / "stopped_shrink", tmp_path / "out")
     shrink(TEACHER, out, "--generator", 0.1, "--text", TEXT)
     assert "resuming" in capsys.readouterr().err
-    first = [{k: t for k, t in tensors(f).items() if ".0." in k} for f in (out, STORED / "shrunk")]
+    first = [
+        {k: t for k, t in tensors(f).items() if "layers.0." in k} for f in (out, STORED / "shrunk")
+    ]
     assert_close(*first, rtol=0, atol=0)
     records = [json.loads((f / "shrink.json").read_text()) for f in (out, STORED / "shrunk")]
     assert records[0]["layers"][0] == records[1]["layers"][0]
