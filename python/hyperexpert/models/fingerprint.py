@@ -32,9 +32,8 @@ def fingerprint(model: PreTrainedModel) -> str:
 
 def ends_fingerprint(model: PreTrainedModel) -> str:
     """The same for its embedding and its head."""
-    return _hash_of_signs(
-        e.weight for e in (model.get_input_embeddings(), model.get_output_embeddings())
-    )
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return _hash_of_signs(end.get_parameter("weight") for end in ends)
 
 
 def teacher_of(model: PreTrainedModel) -> str | None:

@@ -126,7 +126,7 @@ def load_model(
     config, shapes = _whole_config(source), skeleton(source)
     for entry in _quantizations(config):
         entry["dequantize"] = True
-    loader = ShrunkForCausalLM if is_shrunk(config) else _model_class(config)
+    loader: Any = ShrunkForCausalLM if is_shrunk(config) else _model_class(config)
     options = {"config": config, "dtype": dtype, "output_loading_info": True}
     if offload:
         options |= {"device_map": device_map(shapes), "offload_folder": offload}

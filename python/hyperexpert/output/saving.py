@@ -96,7 +96,7 @@ def _write_weights(model: PreTrainedModel, folder: Path) -> None:
     if len(shards) == 1:
         (folder / "0").rename(folder / SAFE_WEIGHTS_NAME)
         return
-    places = {}
+    places = dict[str, str]()
     for number, names in enumerate(shards):
         shard = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         places |= dict.fromkeys(names, (folder / str(number)).rename(folder / shard).name)
