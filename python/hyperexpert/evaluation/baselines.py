@@ -1,7 +1,8 @@
 """Simpler ways to a model of the same size. Each sees only text that the teacher wrote.
 
 Pruning weighs a neuron by its activations, as Wanda does a weight (Sun and others, 2023). Experts
-are dropped by frequency, or as in REAP (Lasby and others, 2025).
+are dropped by frequency, by the sum of their outputs' sizes, or by the mean of those, as in
+REAP (Lasby and others, 2025).
 """
 
 from collections.abc import Iterator, Sequence
@@ -96,6 +97,7 @@ def _dropping(block: Block, usage: Usage, size: int) -> dict[str, nn.Module]:
     names = [f"experts.{number}" for number in range(len(block.widths()) - 1)]
     merits = {
         "frequency": [float(usage.visits[name]) for name in names],
+        "total output": [usage.sizes[name] for name in names],
         "REAP": [usage.sizes[name] / max(usage.visits[name], 1) for name in names],
     }
     return {

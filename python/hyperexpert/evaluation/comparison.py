@@ -21,7 +21,7 @@ from .baselines import NoChange, make_baselines
 from .variants import Row, Variant, with_blocks, with_rounding
 
 DEFAULT_TOKENS, BASELINE_TOKENS, GENERATED_TOKENS = 16_384, 32_768, 32
-MOST_BASELINES = 12
+MOST_BASELINES = 13
 # Past those that shrink accepts, and far from small ones in the 32 bits that PyTorch keeps.
 TEXT_SEED, BASELINE_SEED = (1 << 62) + (1 << 30), (1 << 62) + (1 << 31)
 

@@ -13,10 +13,12 @@ import transformers as hf
 from commands import Killed, contents, evaluate, page_text, shrink, teacher_in, weights
 from hyperexpert.cli import evaluate as cli
 from hyperexpert.cli.main import main
+from hyperexpert.evaluation.baselines import Usage, _dropping
 from hyperexpert.evaluation.quantization import rounded
 from hyperexpert.evaluation.variants import measure
 from hyperexpert.files import folder_lock
 from hyperexpert.folder import load_folder
+from hyperexpert.models.weights import count_values, read_block
 from hyperexpert.output import folder as output
 from hyperexpert.pipeline import workspace
 from hyperexpert.pipeline.memory import MemoryPlan
@@ -100,7 +102,7 @@ def test_baselines_have_the_models_size(name, tmp_path, capsys):
     shrink(teacher, out, "--keep", 0.67)  # Two of its three blocks.
     found = evaluate(capsys, out, teacher, "--baselines", "--tokens", 512)
     rows = {row["name"]: row for row in found["baselines"]}
-    assert len(rows) == (11 if name == "granitemoe" else 7)
+    assert len(rows) == (13 if name == "granitemoe" else 7)
     for row in (row for title, row in rows.items() if "bits" not in title):
         assert row["parameters"] == pytest.approx(found["parameters"], rel=0.1)
         assert row["kl"] > 0
@@ -132,6 +134,18 @@ def test_sizes_beyond_any_machine_are_refused(finished, teacher, capsys):
         with pytest.raises(SystemExit):
             evaluate(capsys, finished, teacher, "--max-memory", size)
         assert f"'{size}' is not a size" in capsys.readouterr().err
+
+
+def test_each_way_of_dropping_experts_keeps_its_own_best():
+    block = read_block(tiny_model("mixtral"), 0)
+    visits = {f"experts.{n}": count for n, count in enumerate([100, 50, 2, 1])}
+    usage = Usage(visits=visits, sizes=dict(zip(visits, [10.0, 40.0, 8.0, 1.0], strict=True)))
+    made = _dropping(block, usage, count_values(block) // 4)
+    kept = [
+        list(made[f"experts dropped by {by}"].experts)
+        for by in ("frequency", "total output", "REAP")
+    ]
+    assert kept == [["0"], ["1"], ["2"]]
 
 
 def test_rounding_is_to_the_nearest_of_a_groups_steps():
