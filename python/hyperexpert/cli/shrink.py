@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from functools import partial
 
-from ..engine.fitting import engine_for
 from ..healing.options import HealOptions
 from ..healing.stages import check_memory
 from ..models.fingerprint import ends_fingerprint, fingerprint
@@ -59,8 +58,6 @@ def run(flags: Namespace) -> None:
         model = job.load(job.ranks.from_first(partial(_plan, flags, source, options)))
         if not (space := job.begin(teacher=fingerprint(model))):
             return
-        if engine_for(job.device).device != job.device:
-            job.progress.say(f"this install has no engine for {job.device}: the CPU fits students")
         before = model.num_parameters()
         done = shrink_model(model, job.tokenizer, job.documents, options, space, job.compute_dtype)
         record = Record(

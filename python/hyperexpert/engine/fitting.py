@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -35,20 +36,30 @@ class Engine:
     gram: type[_engine.Gram] = _engine.Gram
     cache_of: Callable[[Tensor, Tensor], _engine.Cache] = _engine.cache_of
     layer_type: type[_engine.Layer] = _engine.Layer
+    why_not: str = ""  # Why this is not the engine of the device that was asked for.
 
-    def layer(self, teacher: Block, cache: _engine.Cache, fisher: Tensor) -> _engine.Layer:
+    def layer(self, teacher: Block, pairs: _engine.Cache, fisher: Tensor) -> _engine.Layer:
         weights = weights_of(teacher, self.device)
-        return self.layer_type(teacher.form, weights, cache, dense(fisher))
+        return self.layer_type(teacher.form, weights, pairs, dense(fisher))
 
 
+@cache
 def engine_for(device: torch.device) -> Engine:
-    """The CPU's, unless the device is a GPU and the package was installed where nvcc is."""
+    """The CPU's, unless the device is a GPU on which this install's engine works."""
     name = f"hyperexpert._engine_{device.type}"
-    if device == CPU or not find_spec(name):
+    if device == CPU:
         return Engine()
-    module = import_module(name)
-    module.use_device(device.index)
-    module.set_threads(torch.get_num_threads())
+    if not find_spec(name):
+        return Engine(why_not=f"this install has no engine for {device}")
+    try:  # It may lack code for this GPU, or need a newer driver.
+        module = import_module(name)
+        module.use_device(device.index)
+        module.set_threads(torch.get_num_threads())
+        trial = module.Gram(8)
+        trial.add(torch.ones(8, 8).to(device))
+        trial.mean()
+    except (ImportError, ValueError) as error:
+        return Engine(why_not=f"the engine does not run on {device} ({error})")
     return Engine(device, module.Gram, module.cache_of, module.Layer)
 
 
@@ -74,7 +85,7 @@ def distill(
     `parameters` chooses the sizes that are not given. The result's `errors` are the held-out ones.
     """
     check_generator(form, c, top_k)
-    cache = _engine.cache_of(dense(torch.as_tensor(x)), dense(torch.as_tensor(y)))
+    pairs = _engine.cache_of(dense(torch.as_tensor(x)), dense(torch.as_tensor(y)))
     options = _engine.DistillOptions(
         c=[] if c is None else [c],
         r=[] if r is None else [r],
@@ -87,17 +98,17 @@ def distill(
         form=_engine.GeneratorForm[form],
         top_k=top_k or 0,
     )
-    return train_expert(cache, options, parameters, on_step)
+    return train_expert(pairs, options, parameters, on_step)
 
 
 def train_expert(
-    cache: _engine.Cache,
+    pairs: _engine.Cache,
     options: _engine.DistillOptions,
     parameters: int | None,
     on_step: Callable[[int, int], object],
 ) -> GemmaHyperExpert:
     _engine.set_threads(torch.get_num_threads())
-    named, errors = _engine.distill(cache, options, parameters, on_step)
+    named, errors = _engine.distill(pairs, options, parameters, on_step)
     expert = expert_of(named)
     expert.errors = json.loads(errors)
     return expert

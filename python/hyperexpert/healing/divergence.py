@@ -27,23 +27,23 @@ def _last_hidden(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return seen.pop().reshape(ids.numel(), 1, -1)
 
 
-def summed_kl(student: PreTrainedModel, teacher: PreTrainedModel, ids: Tensor) -> Tensor:
+def summed_kl(student: PreTrainedModel, teacher: PreTrainedModel, ids: Tensor) -> float:
     """Over ids [sequences, time]. The gradient is added to the parameters that require one."""
     ids = ids.to(student.device)
     with torch.no_grad():
         targets = _last_hidden(teacher, ids)
     hidden = _last_hidden(student, ids)
     rows = max(CHUNK_LOGITS // student.config.get_text_config().vocab_size, 1)
-    total, gradients = hidden.new_zeros((), dtype=torch.float64), []
+    sums, gradients = [], []
     chunks = (torch.split(t, rows) for t in (ids.reshape(-1, 1), targets, hidden.detach()))
     for tokens, target, own in zip(*chunks, strict=True):
         logits = head_logits(student, tokens, own.requires_grad_(hidden.requires_grad))
         with torch.no_grad():
             wanted = head_logits(teacher, tokens, target).log_softmax(-1)
             given = logits.log_softmax(-1)
-            total += (wanted - given).mul_(wanted.exp_()).sum()
+            sums.append((wanted - given).mul_(wanted.exp_()).sum())
         if hidden.requires_grad:  # dKL / dlogits is the difference of the two distributions.
             gradients += torch.autograd.grad(logits, own, given.exp_().sub_(wanted))
     if gradients:
         torch.autograd.backward(hidden, torch.cat(gradients))
-    return total
+    return float(sum(torch.stack(sums).tolist()))  # On the host: MPS has no float64.

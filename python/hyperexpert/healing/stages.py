@@ -52,7 +52,7 @@ def heal_in_stages(
     stages, checkpoint = rounds.count * options.passes, space.checkpoints / "healing.safetensors"
     with healing(model, teacher, held_out, layers, options.lr, compute_dtype) as healer:
         # Each stage's count of tokens and its held-out KL. Those to come have zeros.
-        history = torch.zeros(stages, 2, dtype=torch.float64, device=model.device)
+        history = torch.zeros(stages, 2, dtype=torch.float64)
         _restore(healer.state() | {"history": history}, checkpoint, model)
         done = int(history[:, 0].count_nonzero())
         with progress.stage("healing", stages - done) as advance:

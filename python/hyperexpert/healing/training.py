@@ -94,7 +94,7 @@ class Healer:
 
     def __init__(
         self,
-        kl: Callable[[Tensor], Tensor],
+        kl: Callable[[Tensor], float],
         held_out: Sequence[Tensor],
         peak_rates: dict[nn.Parameter, float],
         best: list[Tensor],
@@ -110,7 +110,7 @@ class Healer:
             self.adam.state[master] = moments | {"step": master.new_zeros(())}
         if not math.isfinite(before := self._measure(best)):
             raise ValueError("the predictions are not finite, so there is nothing to heal")
-        self.scores = best[0].new_tensor([before, before], dtype=torch.float64)  # First and best.
+        self.scores = torch.tensor([before, before], dtype=torch.float64)  # First and best.
 
     def step(self, ids: Tensor, done: float) -> None:
         """`done` is the share of the run that is over. Gradients are sums, not means, so that a
@@ -161,11 +161,8 @@ class Healer:
     @torch.no_grad()
     def _measure(self, values: Sequence[Tensor]) -> float:
         self._use(values)
-        total = values[0].new_zeros((), dtype=torch.float64)
-        for batch in (batch for ids in self.held_out for batch in self._share(ids)):
-            total += self.kl(batch)
-        all_ranks().add_up([total])
-        return float(total.clamp(min=0)) / count_tokens(self.held_out)
+        own = sum(self.kl(batch) for ids in self.held_out for batch in self._share(ids))
+        return max(sum(all_ranks().from_each(own)), 0) / count_tokens(self.held_out)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from .. import _engine
+
 T = TypeVar("T")
 
 PATIENCE = timedelta(days=7)  # The others wait while the first one surveys or fits.
@@ -54,12 +56,38 @@ class Ranks:
         return found
 
     def from_first(self, make: Callable[[], T]) -> T:
-        """Only the first process calls make()."""
-        box: list[Any] = [make() if self.is_first else None]
-        if self.count > 1:
-            distributed.broadcast_object_list(box)
-        made: T = box[0]
+        """Only the first process calls make(). If that fails, they all do, with its message."""
+        if self.count == 1:
+            return make()
+        outcome: list[Any] = [None, None]  # The result, and what went wrong.
+        if self.is_first:
+            try:
+                with _threads_of_all_local_ranks():
+                    outcome[0] = make()
+            except Exception as error:
+                distributed.broadcast_object_list([None, str(error) or type(error).__name__])
+                raise
+        distributed.broadcast_object_list(outcome)
+        if outcome[1]:
+            raise RuntimeError(f"the first process failed: {outcome[1]}")
+        made: T = outcome[0]
         return made
+
+
+@contextmanager
+def _threads_of_all_local_ranks() -> Iterator[None]:
+    """While the others on this machine wait, their cores are free."""
+    own = torch.get_num_threads()
+    try:
+        _set_threads(own * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        yield
+    finally:
+        _set_threads(own)
+
+
+def _set_threads(count: int) -> None:
+    torch.set_num_threads(count)
+    _engine.set_threads(count)
 
 
 ALONE = Ranks()
@@ -80,9 +108,8 @@ def process_group(device: torch.device) -> Iterator[torch.device]:
     if device.type != "cpu":
         device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
         torch.accelerator.set_device_index(device)
-    backend = distributed.get_default_backend_for_device(device)
-    distributed.init_process_group(backend, timeout=PATIENCE)
-    try:
-        yield device
-    finally:
-        distributed.destroy_process_group()
+    backends = {"cpu": "gloo", device.type: distributed.get_default_backend_for_device(device)}
+    distributed.init_process_group(",".join(map(":".join, backends.items())), timeout=PATIENCE)
+    yield device
+    # Not after an error: it would wait for the others, which torchrun ends once this one has exited.
+    distributed.destroy_process_group()

@@ -14,6 +14,7 @@ from ..calibration.documents import read_text
 from ..calibration.duplicates import without_duplicates
 from ..calibration.windows import context_for, count_tokens
 from ..calibration.writing import Writer
+from ..engine.fitting import engine_for
 from ..models.check import check_family
 from ..models.fingerprint import teacher_of
 from ..models.loading import check_plain_weights
@@ -74,6 +75,8 @@ def shrink_model(
 ) -> ShrinkRecord:
     check_shrinkable(model, options)
     options = replace(options, layers=options.chosen_layers(model.config))
+    if why_not := engine_for(model.device).why_not:
+        space.progress.say(f"{why_not}, so the CPU fits the students")
     teacher, stored_dtype = teacher_of(model), model.dtype
     with running(model, compute_dtype):
         # 1. Calibration data: the user's text, and the teacher's own.

@@ -23,6 +23,7 @@ from hyperexpert.runtime.families import decoder_layers
 from hyperexpert.runtime.layers import replace_block
 from safetensors.torch import load_file
 from tiny import LAYERS, ROOT, VOCABULARY, encode, halved, save_teacher, tiny_model
+from torch.overrides import TorchFunctionMode
 
 ROUND_TOKENS = 512
 # Rounds as short as in these tests, in a process of its own.
@@ -67,7 +68,7 @@ def test_chunks_give_the_kl_and_gradient_of_a_plain_pass(name, ids, monkeypatch)
     expected = plain_kl(student, teacher, ids) * ids.numel()
     gradients = torch.autograd.grad(expected, trained, allow_unused=True)
     found = divergence.summed_kl(student, teacher, ids)
-    assert found.item() == pytest.approx(expected.item(), 1e-4)
+    assert found == pytest.approx(expected.item(), 1e-4)
     torch.testing.assert_close([p.grad for p in trained], list(gradients), rtol=1e-3, atol=1e-4)
 
 
@@ -189,8 +190,8 @@ def test_a_killed_run_resumes_to_the_same_bits(shrunk, healed, teacher, tmp_path
     assert contents(tmp_path) == contents(healed)
 
 
-def in_two_processes(tmp_path, flags):
-    (tmp_path / "program.py").write_text(PROGRAM)
+def in_two_processes(tmp_path, flags, program=PROGRAM):
+    (tmp_path / "program.py").write_text(program)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = (
@@ -214,6 +215,45 @@ def test_two_processes_give_the_result_of_one(shrunk, healed, teacher, tmp_path)
     assert printed.count("Healing trained") == 1
     assert weights(tmp_path / "out") != weights(healed)  # The sums were split.
     torch.testing.assert_close(tensors(tmp_path / "out"), tensors(healed), rtol=1e-4, atol=1e-5)
+
+
+RANKS = """
+import pathlib, torch
+from hyperexpert.pipeline.ranks import all_ranks, process_group
+
+def fail():
+    raise ValueError("no room")
+
+with process_group(torch.device("cpu")):
+    ranks = all_ranks()
+    threads = ranks.from_first(torch.get_num_threads), torch.get_num_threads()
+    try:
+        ranks.from_first(fail)
+    except (ValueError, RuntimeError) as error:
+        pathlib.Path(f"rank {ranks.rank}").write_text(f"{threads} {error}")
+"""
+
+
+def test_the_first_process_alone_has_all_threads_and_its_error_reaches_all(tmp_path):
+    in_two_processes(tmp_path, [], RANKS)
+    said = [(tmp_path / f"rank {rank}").read_text() for rank in range(2)]
+    assert said == ["(2, 1) no room", "(2, 1) the first process failed: no room"]
+
+
+class DeviceWithoutFloat64(TorchFunctionMode):
+    """Stands in for MPS: what is made beside another tensor, or on a named device, is on it."""
+
+    def __torch_function__(self, function, _types, arguments=(), keywords=None):
+        out = function(*arguments, **(keywords or {}))
+        placed = function.__name__.startswith("new_") or "device" in (keywords or {})
+        assert not (placed and getattr(out, "dtype", None) == torch.float64), function
+        return out
+
+
+def test_healing_makes_no_float64_on_the_models_device(shrunk, teacher, tmp_path):
+    with DeviceWithoutFloat64():
+        heal(shrunk, teacher, tmp_path, "--tokens", 256, "--passes", 1)
+    assert len(healings(tmp_path)) == 1
 
 
 def test_two_processes_shrink_and_heal_as_one_does(tmp_path, monkeypatch):
