@@ -111,5 +111,5 @@ def process_group(device: torch.device) -> Iterator[torch.device]:
     backends = {"cpu": "gloo", device.type: distributed.get_default_backend_for_device(device)}
     distributed.init_process_group(",".join(map(":".join, backends.items())), timeout=PATIENCE)
     yield device
-    # Not after an error: it would wait for the others, which torchrun ends once this one has exited.
+    # Not after an error: it would wait for the others. torchrun ends them once this one exits.
     distributed.destroy_process_group()

@@ -22,7 +22,7 @@ from hyperexpert.models.weights import count_values, read_block
 from hyperexpert.output import folder as output
 from hyperexpert.pipeline import workspace
 from hyperexpert.pipeline.memory import MemoryPlan
-from tiny import ROOT
+from tiny import ROOT, tiny_model
 
 STRANGER = """
 import sys
