@@ -35,8 +35,11 @@ class ProductCase {
 
     for (hx::Index row = 0; row < m; ++row) {
       for (hx::Index column = 0; column < n; ++column) {
-        double sum = dot(k, a.data() + row * (a_flipped ? 1 : a_stride), a_flipped ? a_stride : 1,
-                         b.data() + column * (b_flipped ? b_stride : 1), b_flipped ? 1 : b_stride);
+        double sum = 0;
+        if (k > 0) {
+          sum = dot(k, a.data() + row * (a_flipped ? 1 : a_stride), a_flipped ? a_stride : 1,
+                    b.data() + column * (b_flipped ? b_stride : 1), b_flipped ? 1 : b_stride);
+        }
         if (product.bias != nullptr) sum += bias[column];
         if (product.addend != nullptr) sum += addend[row * c_stride + column];
         expected_[row * c_stride + column] = static_cast<Out>(sum);
