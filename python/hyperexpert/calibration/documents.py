@@ -24,7 +24,6 @@ from typing import Any
 
 import ijson
 from jinja2 import TemplateError
-from pyarrow import ArrowException, parquet
 from transformers import PreTrainedTokenizerBase
 
 from ..files import visible
@@ -136,8 +135,7 @@ def _documents(path: Path, to_text: Callable[[Any], str]) -> Iterator[Document]:
             stream.read(3)
         start = stream.peek(1).lstrip()
         if suffix == ".parquet":
-            batches = parquet.ParquetFile(stream, buffer_size=1 << 20).iter_batches(64)
-            yield from _records(path, "row", (r for b in batches for r in b.to_pylist()), to_text)
+            yield from _records(path, "row", _parquet_rows(path, stream), to_text)
         elif suffix in (".jsonl", ".ndjson"):
             lines = _decoded(path, stream, lambda text: text.readline())
             yield from _records(path, "line", lines, lambda s: s.strip() and to_text(json.loads(s)))
@@ -149,11 +147,21 @@ def _documents(path: Path, to_text: Callable[[Any], str]) -> Iterator[Document]:
             yield _decoded(path, stream, lambda text: text.read(PASSAGE))
 
 
+def _parquet_rows(path: Path, stream: Any) -> Iterator[dict[str, Any]]:
+    from pyarrow import ArrowException, parquet  # Only here, since it takes much memory.
+
+    try:
+        for batch in parquet.ParquetFile(stream, buffer_size=1 << 20).iter_batches(64):
+            yield from batch.to_pylist()
+    except ArrowException as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+
+
 @contextmanager
 def _unpacking(path: Path) -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, ArrowException) as error:
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     except ijson.JSONError as error:
         raise NotTextError(f"{path} is not JSON: {str(error).splitlines()[0]}") from error

@@ -5,6 +5,7 @@ import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from logging import getLogger
 from typing import NoReturn
 
 from safetensors import SafetensorError
@@ -23,6 +24,7 @@ def main(argv: list[str] | None = None) -> None:
         module.add_flags(subparsers.add_parser(name, help=module.SUMMARY))
     flags = parser.parse_args(argv)
     logging.disable_progress_bar()
+    getLogger("accelerate.big_modeling").setLevel("ERROR")  # It warns that layers are offloaded.
     if flags.family:
         load_families(flags.family)
     try:

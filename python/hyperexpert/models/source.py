@@ -9,16 +9,8 @@ from huggingface_hub import snapshot_download
 
 from ..files import check_finished
 
-WEIGHTS = [
-    "*.safetensors",
-    "*model*.bin",
-    "*weight*.bin",
-    "*.index.json",
-    "*.pt",
-    "*.pth",
-    "*.ckpt",
-]
-WEIGHTS += ["*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx?data", "*.ot", "*.tflite", "*.nemo"]
+SUFFIXES = "safetensors index.json pt pth ckpt gguf h5 msgpack npz onnx onnx?data ot tflite mlmodel"
+WEIGHTS = [f"*.{suffix}" for suffix in SUFFIXES.split()] + ["*model*.bin", "*.mlpackage/*"]
 MERGE = "merge it first, with PEFT's merge_and_unload(), and use the merged model"
 
 
@@ -42,9 +34,9 @@ class Source:
         for root, folders, names in os.walk(self.folder):
             entered = (f for f in folders if Path(root, f).resolve() != without.resolve())
             folders[:] = [name for name in entered if not name.startswith(".")]
-            own = (Path(root, n) for n in names if not any(fnmatch(n, w) for w in WEIGHTS))
+            own = (Path(root, name) for name in names)
             found += [path.relative_to(self.folder) for path in own if path.is_file()]
-        return sorted(found)
+        return sorted(path for path in found if not any(fnmatch(str(path), w) for w in WEIGHTS))
 
 
 def find_source(name: str | Path | Source, revision: str | None = None) -> Source:
