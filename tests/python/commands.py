@@ -8,6 +8,7 @@ from hyperexpert.pipeline import memory
 from published import save_published
 from tiny import save_teacher, tiny_model
 
+QUICK = ("--tokens", 256, "--passes", 0)
 TEMPLATE = (
     "{% for m in messages %}<bos>{{ m.role }}\n{{ m.content }}<eos>{% endfor %}"
     "{% if add_generation_prompt %}<bos>assistant\n{% endif %}"

@@ -2,7 +2,7 @@
 
 import json
 
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 CARD = "---\nlicense: other\nlicense_name: own\nlanguage:\n- en\n---\n# Ours\n"
 FILES = {
@@ -45,3 +45,11 @@ def save_published(model, folder):
     for name, text in FILES.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, newline="")
+
+
+def rewritten(folder, tensors, **config):
+    for path in folder.glob("model*"):
+        path.unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, **config)
+    return str(folder)

@@ -5,6 +5,7 @@ All of the text is read once, as a stream, and only a sample as large as the job
 
 import bz2
 import codecs
+import csv
 import gzip
 import hashlib
 import heapq
@@ -26,10 +27,12 @@ import ijson
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from ..files import visible
-from .records import NotTextError, document_of
+from ..files import size_text, visible
+from .records import CHAT_EXTRAS, FIELDS, NotTextError, document_of
 
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+JSON_LINES, TABLES = (".jsonl", ".ndjson"), {".csv": "excel", ".tsv": "excel-tab"}
+LARGEST_JSON_VALUE = 5_000_000  # Bytes. Parsed, it takes ten times as many.
 PASSAGE = 16_384  # Characters that are kept or dropped together.
 CHARACTERS_PER_TOKEN, LEAST_SAMPLE = 8, 1 << 22  # Generous: English has about 4.
 
@@ -74,7 +77,7 @@ def read_text(
     text, digest, draws, skipped = Text(), hashlib.sha256(b'["'), random.Random(0), list[str]()
     kept: list[tuple[float, int, bool, str]] = []  # A heap: the first to be dropped is on top.
     room = max(CHARACTERS_PER_TOKEN * tokens, LEAST_SAMPLE)
-    read = partial(_documents, to_text=partial(document_of, tokenizer=tokenizer, field=text_field))
+    read = partial(_documents, tokenizer=tokenizer, text_field=text_field)
     for document in (d for file in _text_files(paths, read, skipped) for d in read(file)):
         for number, passage in enumerate(document):
             # The digest is that of json.dumps(all the documents).
@@ -115,43 +118,75 @@ def _text_files(
                 yield from within(path)
             else:
                 seen.add(path.resolve())
-                try:
-                    for document in islice(read(path), 1):  # A plain file, or a first record.
-                        sum(map(len, document))
+                if why := _why_not_text(path, read):
+                    skipped.append(why)
+                else:
                     yield path
-                except NotTextError as error:
-                    skipped.append(str(error))
 
     for path in map(Path, paths):
         yield from within(path) if path.is_dir() else [path]
 
 
-def _documents(path: Path, to_text: Callable[[Any], str]) -> Iterator[Document]:
-    """A pipe has no suffix to go by, so there the first bytes tell JSON from plain text."""
-    opener = OPENERS.get(path.suffix.lower())
-    suffix = (path.with_suffix("") if opener else path).suffix.lower()
-    with (opener or open)(path, "rb") as stream, _unpacking(path):
+def _why_not_text(path: Path, read: Callable[[Path], Iterator[Document]]) -> str | None:
+    """A data set is judged by its first record, so that a fault in a later one is an error."""
+    is_data_set = _format_of(path) in (*JSON_LINES, ".parquet")
+    try:
+        for document in islice(read(path), 1 if is_data_set else None):
+            sum(map(len, document))
+    except ValueError as error:
+        if is_data_set and not isinstance(error, NotTextError):
+            raise
+        return str(error)
+    return None
+
+
+def _format_of(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
+
+
+def _documents(
+    path: Path, tokenizer: PreTrainedTokenizerBase, text_field: str | None
+) -> Iterator[Document]:
+    """Where the name does not tell, as a pipe's does not, the first bytes tell JSON from text."""
+    suffix, to_text = _format_of(path), partial(document_of, tokenizer=tokenizer, field=text_field)
+    with OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream, _unpacking(path):
         if stream.peek(3).startswith(codecs.BOM_UTF8):
             stream.read(3)
-        start = stream.peek(1).lstrip()
+        start, lines = stream.peek(1).lstrip(), _decoded(path, stream, io.TextIOWrapper.readline)
         if suffix == ".parquet":
-            yield from _records(path, "row", _parquet_rows(path, stream), to_text)
-        elif suffix in (".jsonl", ".ndjson"):
-            lines = _decoded(path, stream, lambda text: text.readline())
+            yield from _records(path, "row", _parquet_rows(path, stream, text_field), to_text)
+        elif suffix in JSON_LINES:
             yield from _records(path, "line", lines, lambda s: s.strip() and to_text(json.loads(s)))
-        elif suffix == ".json" or (not suffix and re.match(rb'(\[\s*)?{\s*"', start)):
-            prefix = "item" if start.startswith(b"[") else ""
-            values = ijson.items(stream, prefix, multiple_values=True, use_float=True)
+        elif suffix in TABLES and text_field:
+            yield from _records(path, "row", csv.DictReader(lines, dialect=TABLES[suffix]), to_text)
+        elif suffix == ".json" or (suffix != ".txt" and re.match(rb'(\[\s*)?{\s*"', start)):
+            values = _json_values(path, stream, "item" if start.startswith(b"[") else "")
             yield from _records(path, "record", values, to_text)
         else:
             yield _decoded(path, stream, lambda text: text.read(PASSAGE))
 
 
-def _parquet_rows(path: Path, stream: Any) -> Iterator[dict[str, Any]]:
+def _json_values(path: Path, stream: Any, prefix: str) -> Iterator[Any]:
+    values, blocks = ijson.sendable_list(), 0  # Since the last whole value.
+    parser = ijson.items_coro(values, prefix, multiple_values=True, use_float=True)
+    for block in iter(partial(stream.read, PASSAGE), b""):
+        parser.send(block)
+        if (blocks := 0 if values else blocks + 1) * PASSAGE > LARGEST_JSON_VALUE:
+            limit = size_text(LARGEST_JSON_VALUE)
+            raise NotTextError(f"{path} has a value of over {limit}, and is no list of records")
+        yield from values
+        values.clear()
+    parser.close()
+    yield from values
+
+
+def _parquet_rows(path: Path, stream: Any, text_field: str | None) -> Iterator[dict[str, Any]]:
     from pyarrow import ArrowException, parquet  # Only here, since it takes much memory.
 
     try:
-        for batch in parquet.ParquetFile(stream, buffer_size=1 << 20).iter_batches(64):
+        file = parquet.ParquetFile(stream, buffer_size=1 << 20)
+        wanted = [n for n in file.schema_arrow.names if n in (text_field, *FIELDS, *CHAT_EXTRAS)]
+        for batch in file.iter_batches(64, columns=wanted or None):
             yield from batch.to_pylist()
     except ArrowException as error:
         raise ValueError(f"{path} is damaged: {error}") from error
@@ -161,7 +196,7 @@ def _parquet_rows(path: Path, stream: Any) -> Iterator[dict[str, Any]]:
 def _unpacking(path: Path) -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except (EOFError, zlib.error, lzma.LZMAError, OSError, csv.Error) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     except ijson.JSONError as error:
         raise NotTextError(f"{path} is not JSON: {str(error).splitlines()[0]}") from error
@@ -176,7 +211,7 @@ def _decoded(path: Path, stream: Any, read: Callable[[io.TextIOWrapper], str]) -
                 line += piece.count("\n", 0, bad.start())
                 raise NotTextError(
                     f"{path} is not UTF-8 text: line {line} has the byte {ord(bad[0]) & 255:#04x}. "
-                    "If it is UTF-16 or Windows-1252, save it as UTF-8"
+                    "If it is UTF-16 or Windows-1252, save it as UTF-8; if it is packed, unpack it"
                 )
             line += piece.count("\n")
             yield piece

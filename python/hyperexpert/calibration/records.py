@@ -1,6 +1,7 @@
 """Turns one record of a data set into a document, through the chat template if it is a chat."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -8,6 +9,8 @@ from transformers import PreTrainedTokenizerBase
 Message = dict[str, Any]
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
+FIELDS = (*CHAT_FIELDS, "text", "instruction", "input", "output", "prompt", "completion")
+CHAT_EXTRAS = ("system", "tools")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -17,18 +20,22 @@ class NotTextError(ValueError):
 
 def document_of(record: Any, tokenizer: PreTrainedTokenizerBase, field: str | None) -> str:
     """A null is an empty cell of the table that the record came from."""
+    if isinstance(record, str) and not field:
+        return record
     if not isinstance(record, dict):
         raise NotTextError(f"it must be a JSON object, but is {_shown(record)}")
-    names = [field] if field else [*CHAT_FIELDS, "text"]
-    value = next((record[name] for name in names if record.get(name) is not None), None)
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list):
-        return _chat([*map(_message, value)], record, tokenizer) if value else ""
-    if not field and (pair := _question_and_answer(record)):
-        turns = [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-        return _chat(turns, record, tokenizer) if tokenizer.chat_template else "\n\n".join(pair)
-    if value is None and any(name in record for name in names):
+    text, chat_fields = record.get(field or "text"), [field] if field else CHAT_FIELDS
+    turns = next(filter(None, (_turns(record.get(name)) for name in chat_fields)), None)
+    if turns and (tokenizer.chat_template or not isinstance(text, str)):
+        return _chat([*map(_message, turns)], record, tokenizer)
+    if isinstance(text, str):
+        return text
+    if not field and (turns := _question_and_answer(record)):
+        if tokenizer.chat_template:
+            return _chat(turns, record, tokenizer)
+        return "\n\n".join(turn["content"] for turn in turns)
+    cells = [record[name] for name in (*chat_fields, field or "text") if name in record]
+    if cells and all(cell in (None, []) for cell in cells):
         return ""
     wanted = f'"{field}"' if field else '"text" or a list "messages", unless `text_field` names one'
     raise NotTextError(f"it needs a string {wanted}: {_shown(record)}")
@@ -38,13 +45,28 @@ def _shown(value: Any) -> str:
     return f"{json.dumps(value, default=str):.80}"
 
 
-def _question_and_answer(record: dict[str, Any]) -> tuple[str, str] | None:
-    """Alpaca's fields, or a prompt with its completion."""
-    for asked, answered in (("instruction", "output"), ("prompt", "completion")):
-        if isinstance(record.get(asked), str) and isinstance(record.get(answered), str):
-            parts = filter(None, (record[asked], record.get("input")))
-            return "\n\n".join(map(str, parts)), record[answered]
-    return None
+def _parsed(value: Any) -> Any:
+    """Tables often keep a list or an object as a string of JSON."""
+    with suppress(ValueError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _turns(value: Any) -> list[Any]:
+    turns = _parsed(value)
+    return turns if isinstance(turns, list) and all(isinstance(t, dict) for t in turns) else []
+
+
+def _question_and_answer(record: dict[str, Any]) -> list[Message]:
+    """From Alpaca's fields, or from a prompt with its completion, which may be turns already."""
+    for names in (("instruction", "output"), ("prompt", "completion")):
+        asked, answer = map(record.get, names)
+        if isinstance(asked, str) and isinstance(answer, str):
+            asked = "\n\n".join(map(str, filter(None, (asked, record.get("input")))))
+            return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+        if isinstance(asked, list) and isinstance(answer, list):
+            return [*map(_message, asked + answer)]
+    return []
 
 
 def _message(turn: Any) -> Message:
@@ -56,6 +78,9 @@ def _message(turn: Any) -> Message:
         content = "".join(part.get("text") or "" for part in content)
     if not (isinstance(role, str) and isinstance(content, str)):
         raise ValueError(f'a turn needs the strings "role" and "content": {_shown(turn)}')
+    for function in (call.get("function", call) for call in given.get("tool_calls", ())):
+        if "arguments" in function:  # OpenAI's are a string, and templates expect an object.
+            function["arguments"] = _parsed(function["arguments"])
     role = role.strip().lower()
     return given | {"role": ROLES.get(role, role), "content": content}
 
@@ -63,8 +88,7 @@ def _message(turn: Any) -> Message:
 def _chat(turns: list[Message], record: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> str:
     if not tokenizer.chat_template:
         raise ValueError('it is a chat, but the model has no chat template: give "text"')
-    tools = record.get("tools") or None
-    tools = json.loads(tools) if isinstance(tools, str) else tools
+    tools = _parsed(record.get("tools")) or None
     if isinstance(record.get("system"), str) and record["system"] and turns[0]["role"] != "system":
         turns = [{"role": "system", "content": record["system"]}, *turns]
 

@@ -10,6 +10,7 @@ from operator import eq
 from typing import Protocol
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -108,9 +109,12 @@ class Writer:
 
     def _chat_opening(self, question: str) -> list[int]:
         messages = [{"role": "user", "content": question}]
-        text = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True
-        )
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise ValueError(f"the chat template fails on a user's question: {error}") from error
         ids = tokenize(self.tokenizer, str(text))
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 

@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ..calibration.windows import count_tokens, start_tokens, token_sequences
 from ..distilling.capture import capture, check_unused
 from ..files import check_room, free_bytes, size_text
-from ..models.loading import load_config, load_model
+from ..models.loading import load_config, load_model, load_tokenizer
 from ..models.source import Source, find_source
 from ..pipeline.progress import Progress
 from ..runtime.families import check_layer
@@ -59,7 +59,7 @@ def _batches(flags: Namespace, source: Source, config: PreTrainedConfig) -> list
     """A short last sequence is a batch of its own, so nothing is ever padded."""
     if not flags.text:
         raise ValueError("capture needs --text")
-    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(source)
     text = kinds.text_of(flags, tokenizer, flags.tokens, from_start=True)
     documents = text.documents(end=None if flags.whole_text else text.last_tenth)
     windows, last = token_sequences(documents, tokenizer, config, flags.context, flags.tokens)

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..calibration.windows import count_tokens
 from ..calibration.writing import Writer
@@ -20,7 +20,7 @@ from ..evaluation.variants import as_it_is, measure
 from ..files import check_room, free_bytes, layer_folders, save_text
 from ..models.check import check_family
 from ..models.fingerprint import teacher_of
-from ..models.loading import load_config, load_model, skeleton
+from ..models.loading import load_config, load_model, load_tokenizer, skeleton
 from ..models.running import cast_parameters, running
 from ..models.source import Source, find_source
 from ..output.record import Record, check_teacher, read_record
@@ -80,7 +80,7 @@ def run(flags: Namespace) -> None:
 def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluation:
     source, dtype = kinds.teacher_source(flags, record), DTYPES.get(flags.compute_dtype)
     experts = _chosen_experts(flags, source)
-    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(source)
     documents, title = _documents(
         flags, tokenizer, last_tenth=bool(experts) and not flags.whole_text
     )

@@ -16,7 +16,6 @@ from ..models.loading import load_config, usable_device
 from ..models.source import Source, find_source
 from ..output.record import Record
 from ..pipeline.progress import Progress
-from ..pipeline.ranks import all_ranks
 
 T = TypeVar("T")
 
@@ -102,8 +101,7 @@ def add_job_flags(parser: ArgumentParser, without_text: str) -> None:
 def text_of(
     flags: Namespace, tokenizer: PreTrainedTokenizerBase, tokens: int, *, from_start: bool = False
 ) -> Text:
-    say = Progress(quiet=not all_ranks().is_first).say
-    field = flags.text_field
+    field, say = flags.text_field, Progress().say
     return read_text(
         flags.text, tokenizer, tokens, text_field=field, from_start=from_start, say=say
     )

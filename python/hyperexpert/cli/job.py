@@ -10,10 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..models.fingerprint import checksums
-from ..models.loading import load_model, usable_device
+from ..models.loading import load_model, load_tokenizer, usable_device
 from ..models.source import Source
 from ..output.card import summary
 from ..output.folder import KEPT, Output
@@ -48,8 +48,8 @@ class Job:
         self.progress = Progress(quiet=not self.ranks.is_first)
         self.settings = settings | {"compute_dtype": self.compute_dtype and str(self.compute_dtype)}
         self.output.check(self.settings)
-        self.tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-        text = text_of(flags, self.tokenizer, tokens)
+        self.tokenizer = load_tokenizer(source)
+        text = self.ranks.from_first(lambda: text_of(flags, self.tokenizer, tokens))
         self.documents, self.settings["text"] = text.documents(), text.digest
         self.output.check(self.settings)
         self.other_files = source.other_files(without=flags.out)

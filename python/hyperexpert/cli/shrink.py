@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from ..healing.options import HealOptions
+from ..healing.rounds import Rounds
 from ..healing.stages import check_memory
 from ..models.fingerprint import ends_fingerprint, fingerprint
 from ..models.loading import load_config, load_model, skeleton
@@ -58,6 +59,11 @@ def run(flags: Namespace) -> None:
         model = job.load(job.ranks.from_first(partial(_plan, flags, source, options)))
         if not (space := job.begin(teacher=fingerprint(model))):
             return
+        healing = HealOptions(flags.heal or LEAST_TOKENS, options.own_share, seed=options.seed)
+        if (
+            flags.heal and job.documents and not options.own_share
+        ):  # Is that enough text to heal on?
+            Rounds(model, job.tokenizer, job.documents, healing, 0).held_out()
         before = model.num_parameters()
         done = shrink_model(model, job.tokenizer, job.documents, options, space, job.compute_dtype)
         record = Record(
@@ -70,7 +76,6 @@ def run(flags: Namespace) -> None:
             parameters=model.num_parameters(),
         )
         if flags.heal and record.parameters < before:
-            healing = HealOptions(flags.heal, options.own_share, seed=options.seed)
             record = healed(job, space, model, load_model(source, job.device), record, healing)
         job.finish(model, record)
 

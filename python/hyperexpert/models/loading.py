@@ -2,13 +2,21 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.activations import ACT2CLS
 
 from ..runtime.families import decoder_layers, family_of
@@ -51,7 +59,9 @@ def _quantizations(config: Any) -> list[dict[str, Any]]:
     found = (
         getattr(part, key, None) for part in (config, config.get_text_config()) for key in keys
     )
-    return [entry for entry in found if entry]
+    return [
+        entry if isinstance(entry, dict) else {"quant_method": entry} for entry in found if entry
+    ]
 
 
 def load_config(name: Name) -> PreTrainedConfig:
@@ -77,6 +87,18 @@ def load_config(name: Name) -> PreTrainedConfig:
     if isinstance(activation := getattr(config, key, None), str) and activation not in ACT2CLS:
         raise ValueError(f"the config of {name} has {key} = {activation!r}, which is unknown")
     return config
+
+
+def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=False
+        )
+    except KeyError as error:
+        raise ValueError(f"the tokenizer of {source} is damaged: it lacks {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers made it up.
+        raise ValueError(f"{source} has no tokenizer: put its files, such as tokenizer.json, there")
+    return tokenizer
 
 
 def check_plain_weights(model: PreTrainedModel) -> None:
@@ -130,10 +152,17 @@ def load_model(
     options = {"config": config, "dtype": dtype, "output_loading_info": True}
     if offload:
         options |= {"device_map": device_map(shapes), "offload_folder": offload}
-    if offload and (weights := _weights_to_convert(source, shapes)):
-        loaded = loader.from_pretrained(None, state_dict=weights, **options)
-    else:
-        loaded = loader.from_pretrained(source.name, revision=source.commit or "main", **options)
+    try:
+        if offload and (weights := _weights_to_convert(source, shapes)):
+            loaded = loader.from_pretrained(None, state_dict=weights, **options)
+        else:
+            loaded = loader.from_pretrained(
+                source.name, revision=source.commit or "main", **options
+            )
+    except (KeyError, UnpicklingError) as error:
+        raise ValueError(
+            f"the weights of {source}, or their index, are damaged: {error}"
+        ) from error
     model: PreTrainedModel = loaded[0]
     check_complete(source.name, loaded[1])
     _check_unused(source, model, loaded[1]["unexpected_keys"])

@@ -1,16 +1,19 @@
 """Where a model's files are: in a folder, or at one commit of a repository on the hub."""
 
+import json
 import os
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..files import check_finished
 
 SUFFIXES = "safetensors index.json pt pth ckpt gguf h5 msgpack npz onnx onnx?data ot tflite mlmodel"
-WEIGHTS = [f"*.{suffix}" for suffix in SUFFIXES.split()] + ["*model*.bin", "*.mlpackage/*"]
+WEIGHTS = [f"*.{suffix}" for suffix in SUFFIXES.split()] + ["*.mlpackage/*"]
+WEIGHTS += ["*model*.bin", "*optimizer*.bin"]  # But not training_args.bin.
 MERGE = "merge it first, with PEFT's merge_and_unload(), and use the merged model"
 
 
@@ -24,17 +27,27 @@ class Source:
         return self.name
 
     def safetensors(self) -> list[Path]:
+        """The files that transformers would load. Older ones may lie beside them."""
         if self.commit:
-            snapshot_download(self.name, revision=self.commit, allow_patterns="model*.safetensors")
-        return list(self.folder.glob("model*.safetensors"))
+            snapshot_download(self.name, revision=self.commit, allow_patterns="model*.safetensors*")
+        single, index = self.folder / SAFE_WEIGHTS_NAME, self.folder / SAFE_WEIGHTS_INDEX_NAME
+        if single.exists() or not index.exists():
+            return [single] if single.exists() else []
+        shards = json.loads(index.read_bytes())["weight_map"].values()
+        return [self.folder / name for name in set(shards)]
 
     def other_files(self, without: Path) -> list[Path]:
-        """All that are not weights, relative to the folder. It skips hidden folders, as .git."""
-        found = []
-        for root, folders, names in os.walk(self.folder):
-            entered = (f for f in folders if Path(root, f).resolve() != without.resolve())
-            folders[:] = [name for name in entered if not name.startswith(".")]
-            own = (Path(root, name) for name in names)
+        """All that are not weights, relative to the folder. It skips hidden subfolders, and those
+        that hold a trainer's checkpoint or an output of ours."""
+        found, seen = [], {without.resolve()}
+        for root, folders, names in os.walk(self.folder, followlinks=True):
+            here = Path(root)
+            foreign = here.name.startswith((".", "checkpoint-")) or "shrink.json" in names
+            if here != self.folder and (foreign or here.resolve() in seen):
+                folders.clear()
+                continue
+            seen.add(here.resolve())
+            own = (here / name for name in names if name != ".git")
             found += [path.relative_to(self.folder) for path in own if path.is_file()]
         return sorted(path for path in found if not any(fnmatch(str(path), w) for w in WEIGHTS))
 

@@ -18,6 +18,7 @@ from .record import RECORD, Manifest, Record, Settings, read_json, read_manifest
 
 WORK = ".work"
 MARK, SETTINGS, KEPT = "made_by_hyperexpert", "settings.json", "kept"  # Within it.
+LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json")
 SINCE_0_2 = ("checksum", "tokenizer_and_config")  # Settings that older runs did not save.
 
 
@@ -36,6 +37,13 @@ class Output:
         if not self._work_is_ours():
             raise ValueError(f"{self.work} is not a run's own: move it, or choose another --out")
         finished, begun = read_manifest(self.folder), read_json(self.work / SETTINGS)
+        if not any((self.work / KEPT).glob("*.safetensors")):  # It failed before it made anything.
+            begun = {}
+        for name in {*LOADED_FIRST}.difference(finished.files if finished else LOADED_FIRST):
+            if (self.folder / name).exists():
+                raise ValueError(
+                    f"{self.folder / name} is not ours, and would hide our model: move it"
+                )
         if self.folder.is_dir() and not (finished or begun) and (found := visible(self.folder)):
             raise ValueError(
                 f"{self.folder} holds something else, such as {found[0].name}: choose a new or "

@@ -1,5 +1,6 @@
 """Reads a written folder as its user will, and compares it with the model that was measured."""
 
+import filecmp
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,15 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..calibration.windows import context_for
 from ..models.fingerprint import checksums
+from ..models.loading import load_tokenizer
 from ..models.running import running
+from ..models.source import find_source
+from ..runtime import modeling_hyperexpert as modeling
+from ..runtime.layers import replacements
 
 SEQUENCES, TOKENS = 4, 16
 TOLERANCES = {4: 1e-3, 2: 0.05}  # Of the logits' median error, by the bytes of the compute dtype.
@@ -48,8 +53,12 @@ def check_read_back(
     compute_dtype: torch.dtype | None,
 ) -> None:
     try:
-        AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        _compare(behaviour_of(load(folder), compute_dtype), expected)
+        load_tokenizer(find_source(folder))
+        _compare(behaviour_of(model := load(folder), compute_dtype), expected)
+        # That ran the installed code, and users will run the folder's copy of it.
+        code = modeling.CODE if replacements(model) else []
+        if filecmp.cmpfiles(folder, Path(modeling.__file__).parent, code, shallow=False)[0] != code:
+            raise ValueError("its code is not the package's")
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ValueError(
             f"the folder that was written does not read back as the model that was measured: "

@@ -9,12 +9,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..calibration.writing import Tensors
 from ..runtime.hyper_expert import save_tensors
 from .activations import ActivationStore
 from .progress import Progress
 from .ranks import ALONE, Ranks
 
-Tensors = dict[str, Tensor]
 Noted = tuple[Tensors, str]  # With a text that goes in the file's metadata.
 
 

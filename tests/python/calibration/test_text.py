@@ -96,6 +96,7 @@ FORMATS = {
     "array.json": lambda path, rows: path.write_text(json.dumps(rows, indent=1), "utf-8-sig"),
     "lines.json": lambda path, rows: path.write_bytes(as_lines(rows)),
     "a.jsonl.gz": lambda path, rows: path.write_bytes(gzip.compress(as_lines(rows))),
+    "a.jsonl.00": lambda path, rows: path.write_bytes(as_lines(rows)),
     "63": through_a_pipe,
 }
 SHAPES = {
@@ -107,6 +108,9 @@ SHAPES = {
     "sharegpt": {
         "conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "ho"}]
     },
+    "as a string": {"messages": json.dumps(CHAT)},
+    "other meanings": {"conversation": "id-17", "messages": ["a"], "text": RENDERED},
+    "completion": {"prompt": CHAT[:1], "completion": CHAT[1:]},
     "alpaca": {"instruction": "hi", "input": "", "output": "ho"},
     "field": {"body": RENDERED, "text": "not this"},
 }
@@ -128,6 +132,29 @@ def test_half_a_file_is_refused_by_name(tokenizer, tmp_path, name):
         read_documents([path], tokenizer)
 
 
+def test_a_column_of_a_table_and_an_array_of_strings_are_documents(tokenizer, tmp_path):
+    (tmp_path / "a.csv").write_text('id,body\n1,"a,\nb"\n2,c\n', "utf-8-sig", newline="\r\n")
+    assert read_documents([tmp_path / "a.csv"], tokenizer, text_field="body") == ["a,\nb", "c"]
+    (tmp_path / "a.json").write_text('["a", "b"]')
+    assert read_documents([tmp_path / "a.json"], tokenizer) == ["a", "b"]
+
+
+def test_a_huge_json_object_is_not_parsed_whole(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "LARGEST_JSON_VALUE", 50_000)
+    (tmp_path / "a.json").write_text(json.dumps({"data": [{"text": "a"}] * 10_000}))
+    with pytest.raises(ValueError, match="is no list of records"):
+        read_documents([tmp_path / "a.json"], tokenizer)
+
+
+def test_a_tool_calls_arguments_reach_the_template_as_an_object(tokenizer, tmp_path):
+    first = "{% set f = messages[0].tool_calls[0].function %}"
+    tokenizer.chat_template = first + "{{ f.name }} {{ f.arguments.a }}"
+    calls = [{"function": {"name": "add", "arguments": '{"a": 1}'}}]
+    record = {"messages": [{"role": "assistant", "content": None, "tool_calls": calls}]}
+    (tmp_path / "a.jsonl").write_bytes(as_lines([record]))
+    assert read_documents([tmp_path], tokenizer) == ["add 1"]
+
+
 def test_no_turn_vanishes(tokenizer, tmp_path):
     known = "{% for m in messages if m.role in ['user', 'assistant'] %}"
     tokenizer.chat_template = known + "{{ m.content + '|' }}{% endfor %}"
@@ -142,13 +169,16 @@ def test_no_turn_vanishes(tokenizer, tmp_path):
 def test_a_source_tree_is_read_once_without_what_is_not_text(tokenizer, tmp_path):
     (tree := tmp_path / "tree").mkdir()
     files = {"a.png": b"\x89PNG\0", "b.py": b"pass", "c.bin": b"a" * 99_000 + b"\0"}
-    for name, content in (files | {"package.json": b'{"name": "a"}'}).items():
+    for name, content in (
+        files
+        | {"package.json": b'{"name": "a"}', "menu.json": b'[{"text": "OK"}, {}]', "z.bz2": b"z"}
+    ).items():
         (tree / name).write_bytes(content)
     for name, target in {"root": ".", "again": tree, "broken": "nowhere"}.items():
         (tree / name).symlink_to(target)
     said = []
     assert read_documents([tree], tokenizer, say=said.append) == ["pass"]
-    assert len(said) == 1 and "skipped 4 files" in said[0] and "a.png" in said[0]
+    assert len(said) == 1 and "skipped 6 files" in said[0] and "a.png" in said[0]
     with pytest.raises(ValueError, match=r'package\.json, record 1: it needs a string "text"'):
         read_documents([tree / "package.json"], tokenizer)
 
