@@ -1,7 +1,7 @@
 """hx::Decoder beside transformers and llama.cpp, on one model's folder, as a Markdown table.
 
 Each reads a prompt of 512 tokens, generates 64 from one, and takes an SGD step on 2 x 512 (or only
-its gradient).
+its gradient). With --check it compares our fp32 logits with transformers' instead.
 """
 
 import argparse
@@ -9,14 +9,16 @@ import json
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build/release/benchmarks/decoder_speed"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -81,6 +83,25 @@ def of_llama_cpp(flags: argparse.Namespace) -> Seconds:
     }
 
 
+@torch.inference_mode()
+def check_logits(flags: argparse.Namespace) -> None:
+    text = flags.check.read_text(encoding="utf-8")[:20_000]
+    ids = torch.tensor([AutoTokenizer.from_pretrained(flags.model)(text).input_ids[:512]])
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "ids.npy")
+        np.save(file, ids.numpy())
+        output_of([flags.program, "--model", flags.model, "--logits", file], flags.threads)
+        own = torch.from_numpy(np.load(file))
+    theirs = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)(ids).logits
+    errors = ((own - theirs).norm(dim=-1) / theirs.norm(dim=-1))[0]
+    print(
+        f"The relative error of {len(errors)} tokens' logits is "
+        f"{(own - theirs).norm() / theirs.norm():.1e}, and at most {errors.max():.1e}, at token "
+        f"{errors.argmax()}. The likeliest token differs at "
+        f"{(own.argmax(-1) != theirs.argmax(-1)).sum()} of them."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -88,6 +109,7 @@ def main() -> None:
     parser.add_argument(
         "--tasks", nargs="+", choices=TOKENS, default=["step", "prompt", "generate"]
     )
+    parser.add_argument("--check", type=Path, metavar="TEXT")
     parser.add_argument("--gguf", type=Path, help="the model in bf16, for llama.cpp")
     parser.add_argument("--llama-bench", default="llama-bench")
     parser.add_argument("--program", type=Path, default=PROGRAM)
@@ -95,6 +117,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4, help="for each task")
     flags = parser.parse_args()
     torch.set_num_threads(flags.threads)
+    if flags.check:
+        check_logits(flags)
+        return
 
     print("| Tokens a second | hx::Decoder | transformers | llama.cpp |\n|---|---|---|---|")
     for dtype in flags.dtypes:

@@ -60,6 +60,11 @@ void measure(const std::string& folder, const std::vector<std::string>& tasks, d
   }
 }
 
+/// Replaces the ids in a .npy file by their logits.
+void write_logits(const std::string& folder, const std::string& file) {
+  hx::save_npy(file, hx::load_decoder<B, float>(folder)(hx::read_ids<B>(file)).logits);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the flags are constants
@@ -69,15 +74,22 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   std::string dtype = "fp32";
   std::vector<std::string> tasks{"prompt", "generate", "step"};
   double seconds = 4;
+  std::string logits;
   app.add_option("--model", folder, "A Hugging Face folder")->required();
   app.add_option("--dtype", dtype)->check(CLI::IsMember({"fp32", "bf16"}));
   app.add_option("--tasks", tasks)
       ->check(CLI::IsMember({"prompt", "generate", "gradient", "step"}));
   app.add_option("--seconds", seconds, "For each task")->check(CLI::PositiveNumber);
+  app.add_option("--logits", logits, "Time nothing: turn the ids in this .npy file into logits");
   CLI11_PARSE(app, argc, argv);
   try {
-    dtype == "fp32" ? measure<float>(folder, tasks, seconds)
-                    : measure<hx::bfloat16>(folder, tasks, seconds);
+    if (!logits.empty()) {
+      write_logits(folder, logits);
+    } else if (dtype == "fp32") {
+      measure<float>(folder, tasks, seconds);
+    } else {
+      measure<hx::bfloat16>(folder, tasks, seconds);
+    }
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';
     return 1;

@@ -42,7 +42,7 @@ Tensor<B, std::int32_t> read_ids(const std::filesystem::path& path, Index window
   if (shape.size() == 0 || shape.rank() < 1 || shape.rank() > 2)
     stored.file->refuse("the ids have shape ", shape,
                         ", but must be [time] or [sequences, time], and not empty");
-  const auto all = stored.read<B, std::int32_t>().reshape({shape.rows(), shape.width()});
+  auto all = stored.read<B, std::int32_t>().reshape({shape.rows(), shape.width()});
   if (shape.width() <= window) return all;
 
   const Index count = shape.width() / window;
