@@ -1,4 +1,4 @@
-// For tests/python/test_decoder.py: runs the design's snippet on a model's folder, and writes what
+// For tests/python/decoder: runs the design's snippet on a model's folder, and writes what
 // transformers can be compared with.
 //
 //   decoder_probe MODEL INPUTS OUT [expert | halved]

@@ -9,7 +9,7 @@ import transformers as hf
 from hyperexpert.runtime.families import FAMILIES
 from tiny import LAYOUTS, save_teacher, tiny_model
 
-pytest.register_assert_rewrite("distill_runs")
+pytest.register_assert_rewrite("decoder_runs", "distill_runs")
 torch.set_num_threads(1)
 hf.logging.disable_progress_bar()
 

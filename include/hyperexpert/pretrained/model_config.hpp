@@ -102,7 +102,7 @@ class ModelConfig {
                    .multiplier = keys_.real("residual_multiplier", 1)};
     if (!has_experts(layer)) return form;
     form.top_k = keys_.size(family_->is_gemma4 ? "top_k_experts" : "num_experts_per_tok");
-    form.renormalize = keys_.flag("norm_topk_prob", true);
+    form.renormalize = !keys_.json().contains("norm_topk_prob") || keys_.flag("norm_topk_prob");
     if (family_->is_gemma4) form.router_norm_scale = 1 / std::sqrt(static_cast<double>(form.d));
     return form;
   }
