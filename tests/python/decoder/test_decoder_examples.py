@@ -55,15 +55,9 @@ def test_the_shrink_example_shares_a_budget_among_chosen_layers(tmp_path):
 
 def test_the_training_example_lowers_the_kl_of_an_expert_inside_gemma(tmp_path):
     save_file({"ids": torch.randint(40, (64, 16))}, tmp_path / "ids.safetensors")
-    flags = [
-        "--model",
-        saved(random_model("gemma4"), tmp_path),
-        "--ids",
-        tmp_path / "ids.safetensors",
-    ]
-    output = run("train_in_model", *flags, "--layer", 1, "--out", tmp_path / "out")
-    before, after = (float(line.split()[-1]) for line in output.splitlines() if "held-out" in line)
+    flags = ["--model", saved(random_model("gemma4"), tmp_path), "--layer", 1]
+    flags += ["--ids", tmp_path / "ids.safetensors", "--out", tmp_path / "out"]
+    lines = run("train_in_model", *flags).splitlines()
+    before, after = (float(line.split()[-1]) for line in lines if "held-out" in line)
     assert after < 0.95 * before
-    assert "expert" in dict(
-        load_folder(tmp_path / "out").model.layers[1].post_feedforward_layernorm.named_children()
-    )
+    assert any(".expert.g_u." in name for name in load_folder(tmp_path / "out").state_dict())
