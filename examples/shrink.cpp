@@ -85,7 +85,11 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
       const hx::Index context = model.options().context;
       const auto ids = given->count() > 0
                            ? hx::read_ids<B>(ids_file, context > 0 && context < 512 ? context : 512)
-                           : hx::own_text(model, {.tokens = tokens, .on_batch = report_text}, rng);
+                           : hx::own_text(model,
+                                          {.tokens = tokens,
+                                           .vocabulary = hx::read_vocabulary(folder),
+                                           .on_batch = report_text},
+                                          rng);
       const hx::Index before = model.footprint();
       const double kl = hx::shrink(model, ids, options);
       hx::save_decoder(out, model);

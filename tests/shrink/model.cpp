@@ -87,4 +87,15 @@ BOOST_FIXTURE_TEST_CASE(ids_come_in_windows_from_either_kind_of_file, files::Fol
   check_error([&] { hx::read_ids<B>(folder / "ids"); }, {"padding"});
 }
 
+BOOST_FIXTURE_TEST_CASE(layouts_respell_a_text_with_the_tokens_that_exist, files::Folder) {
+  BOOST_TEST(hx::read_vocabulary(folder).empty());
+  std::ofstream(folder / "tokenizer.json") << R"({"model": {"vocab":
+      {"Ġ": 0, "Ċ": 1, "The": 2, "the": 3, "Ġthe": 4, "-": 5, "Ġ-": 6, "'s": 7, "Ġ'": 8, "s": 9}}})";
+  const hx::detail::Layouts layouts(hx::read_vocabulary(folder));
+  using Text = std::vector<std::int32_t>;
+  BOOST_TEST(layouts.lower_case({2, 5, 99}) == (Text{3, 5, 99}));
+  BOOST_TEST(layouts.spaced({2, 5, 3, 7}) == (Text{2, 6, 4, 8, 9}));
+  BOOST_TEST(layouts.wrapped({2, 4, 4, 4}, 8) == (Text{2, 4, 1, 3, 4}));
+}
+
 BOOST_AUTO_TEST_SUITE_END()

@@ -64,10 +64,12 @@ HyperBlock<B, T> read_block(const Safetensors& file, const BlockForm& form) {
 template <class B, class T>
 HyperBlock<B, T> load_block(const std::filesystem::path& path) {
   const Safetensors file(path);
-  require(file.metadata().contains("form"), file.path(),
-          ": its metadata has no form. If it is a HyperBlock that release 0.1 or another program "
+  const auto text = file.metadata().find("form");
+  require(text != file.metadata().end() && text->second.starts_with('{'), file.path(),
+          ": its metadata has no form of a block. If it is a HyperBlock that release 0.1 or "
+          "another program "
           "saved, give its teacher's: hx::load_block<B, T>(path, teacher.form)");
-  const auto form = detail::Json::parse(file.metadata().at("form"), nullptr, false);
+  const auto form = detail::Json::parse(text->second, nullptr, false);
   return detail::read_block<B, T>(file, detail::read_form({form, file.path() + ": its form"}));
 }
 

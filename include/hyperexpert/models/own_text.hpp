@@ -5,11 +5,15 @@
 // of them turn up along the way.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <functional>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "hyperexpert/models/decoder.hpp"
+#include "hyperexpert/models/layouts.hpp"
 
 namespace hyperexpert {
 
@@ -18,7 +22,10 @@ struct OwnTextOptions {
   Index length = 128;  // of a sequence, up to the model's context
   Index batch = 96;    // the sequences written at a time, which share each read of the weights
   double temperature = 1;
-  double surprises = 0.02;  // the share of the tokens that are drawn from the whole vocabulary
+  double surprises = 0.06;  // the share of the tokens that the model does not choose
+  /// From `read_vocabulary`. With it, some texts are hard-wrapped, in lower case, or have spaces
+  /// around their punctuation.
+  std::vector<std::string> vocabulary{};
   std::function<void(Index written, Index all)> on_batch{};
 };
 
@@ -39,11 +46,21 @@ Tensor<B, std::int32_t> own_text(const Decoder<B, T>& model, const OwnTextOption
 
   Sampler sample({.temperature = options.temperature, .top_k = 0});
   const auto surprise = [&] { return static_cast<std::int32_t>(rng.below(sizes.vocab_size)); };
+  // Real texts have words of their own, which recur. Each row gets three, by Zipf's law, since a
+  // vocabulary lists its common tokens first.
+  const auto own_word = [&, key = rng.next()](Index row) {
+    const auto which = static_cast<std::uint64_t>(3 * row + rng.below(3));
+    const double commonness = detail::unit_interval(detail::random_bits(key, which));
+    return static_cast<std::int32_t>(static_cast<double>(sizes.vocab_size - 1) *
+                                     std::pow(128, -commonness));
+  };
   const auto next_token = [&](Index row, Index t, const T* logits) {
     const bool is_free = row % 4 == 0 && sizes.start_id >= 0;
     const Index opening = is_free || sizes.needs_start ? 1 : 0;
     if (t < opening) return static_cast<std::int32_t>(sizes.start_id);
-    if (!is_free && (t <= opening || rng.uniform() < options.surprises)) return surprise();
+    if (!is_free && t == opening) return surprise();
+    if (!is_free && rng.uniform() < options.surprises)
+      return rng.below(3) == 0 ? surprise() : own_word(row);
     const std::int32_t token =
         sample(std::span(logits, static_cast<std::size_t>(sizes.vocab_size)), rng);
     const bool ends = std::count(sizes.end_ids.begin(), sizes.end_ids.end(), token) > 0;
@@ -65,6 +82,12 @@ Tensor<B, std::int32_t> own_text(const Decoder<B, T>& model, const OwnTextOption
     }
     if (options.on_batch) options.on_batch((first + rows) * length, count * length);
   }
+
+  const auto known =
+      std::min(std::ssize(options.vocabulary), static_cast<std::ptrdiff_t>(sizes.vocab_size));
+  const detail::Layouts layouts({options.vocabulary.begin(), options.vocabulary.begin() + known});
+  for (Index row = 0; row < count; ++row)
+    layouts.apply({text.data() + row * length, static_cast<std::size_t>(length)}, rng);
   return {{count, length}, text};
 }
 

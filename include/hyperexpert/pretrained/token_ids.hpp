@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "hyperexpert/io/json_fields.hpp"
 #include "hyperexpert/io/npy.hpp"
 #include "hyperexpert/io/safetensors.hpp"
 
@@ -52,6 +53,26 @@ Tensor<B, std::int32_t> read_ids(const std::filesystem::path& path, Index window
     windows.slice(row * count, (row + 1) * count).assign(text.reshape({count, window}));
   }
   return windows;
+}
+
+/// Each id's spelling, for `own_text`, from the tokenizer.json in a model's folder. It is empty
+/// where there is no such file, or its tokenizer is not of the BPE kind.
+inline std::vector<std::string> read_vocabulary(const std::filesystem::path& folder) {
+  if (!exists(folder / "tokenizer.json")) return {};
+  const detail::InputFile file(folder / "tokenizer.json");
+  file.refuse_lookalikes();
+  const detail::Json all =
+      read_json(file, "the tokenizer", 0, static_cast<std::uint64_t>(file.size()));
+  if (!all.contains("model") || !all["model"].contains("vocab") ||
+      !all["model"]["vocab"].is_object())
+    return {};
+  const detail::JsonFields ids(all["model"]["vocab"], file.name());
+  std::vector<std::string> spellings(ids.json().size());
+  for (const std::string& spelling : ids.keys()) {
+    const auto id = static_cast<std::size_t>(ids.whole(spelling));
+    if (id < spellings.size()) spellings[id] = spelling;
+  }
+  return spellings;
 }
 
 }  // namespace hyperexpert
