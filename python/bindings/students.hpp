@@ -2,6 +2,7 @@
 
 // Caches, budgets and experts from scratch, which are on the host.
 
+#include <hyperexpert/shrink/model_widths.hpp>
 #include <optional>
 #include <utility>
 
@@ -85,6 +86,8 @@ inline void bind_students(nb::module_& module) {
       .def_ro("kl", &hx::WidthCosts::kl)
       .def_ro("per_neuron", &hx::WidthCosts::per_neuron)
       .def_ro("removable", &hx::WidthCosts::removable);
+  module.def("width_step", hx::detail::width_step);
+  module.def("even_widths", hx::even_widths);
   module.def("share_widths", hx::share_widths);
   module.def("distill", distill, arg("cache"), arg("options"), arg("parameters").none(),
              arg("progress"));

@@ -6,20 +6,13 @@ from itertools import chain
 from .. import _engine
 from .survey import Survey
 
-# llama.cpp's K-quants need rows of a multiple of 256, which is worth 3 % of a width.
-K_QUANT_BLOCK, K_QUANT_SLACK = 256, 0.03
-
 Surveys = dict[int, Survey]
 Widths = dict[int, list[int]]  # By layer: of the base, and then of each expert.
 
 
 def multiple_for(surveys: Surveys, *, even: bool = False) -> int:
-    """32 suits tensor cores and llama.cpp's blocks. Narrow MLPs need finer steps."""
-    narrowest = min(w for found in surveys.values() for w in found.full_widths() if w)
-    step = narrowest // 8
-    if even and any(found.costs[1:] for found in surveys.values()):
-        step = max(step, min(narrowest // 2, 8))  # Stock grouped products want rows of 16 bytes.
-    return min(32, 1 << max(step.bit_length() - 1, 0))
+    """What all narrowed widths are multiples of."""
+    return _engine.width_step(_each(surveys, Survey.full_widths), even)
 
 
 def total_size(surveys: Surveys, widths: Widths) -> int:
@@ -70,20 +63,12 @@ def widths_for(surveys: Surveys, keep: float, *, even: bool) -> Widths:
     if (1 - keep) * total < min(costs.per_neuron for costs in mlps if costs.per_neuron) / 2:
         return full
     if even:
-        return _each(surveys, lambda found: _even(found, keep, multiple))
+        units = _each(surveys, lambda found: list(found.units))
+        narrow = _engine.even_widths(units, keep)
+        each = {i: zip(full[i], units[i], narrow[i], strict=True) for i in surveys}
+        return {i: [w and w // unit * new for w, unit, new in each[i]] for i in surveys}
     shared = iter(_engine.share_widths(mlps, int(keep * total + 1e-6), multiple))
     return _each(surveys, lambda found: [next(shared) for _ in found.costs])
-
-
-def _even(found: Survey, keep: float, multiple: int) -> list[int]:
-    def narrowed(unit: int) -> int:
-        asked = keep * unit + 1e-6
-        blocks = int(asked) // K_QUANT_BLOCK * K_QUANT_BLOCK
-        suits = unit % K_QUANT_BLOCK == 0 and blocks >= (1 - K_QUANT_SLACK) * keep * unit
-        return blocks if suits else int(asked) // multiple * multiple
-
-    pairs = zip(found.full_widths(), found.units, strict=True)
-    return [width and width // unit * narrowed(unit) for width, unit in pairs]
 
 
 def keep_for(surveys: Surveys, kl: float, *, even: bool) -> float:
