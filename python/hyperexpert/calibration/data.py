@@ -55,10 +55,9 @@ def gather(
     """
     users, held_share, limit = list[Tensor](), 1 / HELD_OUT_EVERY, round(tokens * (1 - own_share))
     if documents:
-        wanted = limit + JUDGED_TOKENS * to_judge
-        users, distinct = distinct_windows(
-            windows_of(documents, writer.tokenizer, writer.model.config, wanted)
-        )
+        wanted = limit + JUDGED_TOKENS if to_judge else limit
+        windows = windows_of(documents, writer.tokenizer, writer.model.config, wanted)
+        users, distinct = distinct_windows(windows)
     if documents and to_judge:
         if distinct < LEAST_TO_JUDGE:
             raise ValueError(
@@ -67,12 +66,12 @@ def gather(
             )
         found = count_tokens(users)
         held_share = min(JUDGED_TOKENS, max(found // 3, found - limit)) / found
-    parts = [_split(windows, held_share, writer.seed) for windows in users]
+    parts = [_split(group, held_share, writer.seed) for group in users]
     user_batches = sum(len(held_out) for _, held_out in parts)
     if own_share > 0 or not documents:
         own = tokens - min(count_tokens(users), limit)
         written = writer.write(*plain_and_chat(writer, own, tokens))
-        parts += [_split(windows, 1 / HELD_OUT_EVERY, writer.seed) for windows in written]
+        parts += [_split(group, 1 / HELD_OUT_EVERY, writer.seed) for group in written]
 
     placed = [((i + 0.5) / len(part), batch) for part, _ in parts for i, batch in enumerate(part)]
     training = [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]

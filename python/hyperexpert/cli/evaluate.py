@@ -97,7 +97,7 @@ def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluat
     changes = {index: splicing.load_change(teacher, index, path) for index, path in experts.items()}
     variants = [as_it_is("teacher", teacher)]
     if experts:
-        splicing.check_teacher(experts, None if flags.any_teacher else teacher_of(teacher))
+        splicing.check_origin(experts, None if flags.any_teacher else teacher_of(teacher))
         variants += comparison.spliced(variants[0], changes)
     else:
         check_teacher(flags.folder, model, source, teacher)

@@ -27,7 +27,8 @@ from ..pipeline.ranks import all_ranks, process_group
 from ..pipeline.workspace import Workspace
 from .flags import DTYPES, text_of
 
-DESCRIBING = (".json", ".jinja", ".model")  # The files that say how a model reads and computes.
+# How the names begin of the files that say how a model reads, computes and generates.
+DESCRIBING = ("config.", "generation_config", "tokenizer", "vocab", "merges", "chat_template")
 
 
 def short_hash(value: object) -> str:
@@ -55,11 +56,7 @@ class Job:
         self.other_files = source.other_files(without=flags.out)
         # All are read now, so that one which cannot be copied is known before the work.
         sums = {path: _checksum(source.folder / path) for path in self.other_files}
-        own = [
-            sum_
-            for path, sum_ in sums.items()
-            if path.suffix in DESCRIBING and path.parent == Path()
-        ]
+        own = [found for path, found in sums.items() if str(path).startswith(DESCRIBING)]
         self.settings["tokenizer_and_config"] = short_hash(own)
 
     def load(self, plan: MemoryPlan) -> PreTrainedModel:

@@ -14,8 +14,9 @@ from ..output.record import Record
 from ..pipeline.memory import ON_DISK, MemoryPlan
 from ..pipeline.options import LEAST_TOKENS
 from ..shrinking.memory import plan_shrinking
-from ..shrinking.method import check_shrinkable, shrink_model
+from ..shrinking.method import shrink_model
 from ..shrinking.options import Options
+from ..shrinking.rehearsal import check_shrinkable
 from . import flags as kinds
 from .flags import decimal, named_path, positive
 from .heal import healed

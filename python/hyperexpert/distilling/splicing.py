@@ -27,7 +27,7 @@ def splice(
     """
     experts, teacher = find_experts(model.config, experts_dir), teacher_of(model)
     if not any_teacher:
-        check_teacher(experts, teacher)
+        check_origin(experts, teacher)
     for layer, path in experts.items():
         replace_block(model, layer, load_change(model, layer, path))
     return make_saveable(model, teacher)
@@ -55,7 +55,7 @@ def find_experts(config: PreTrainedConfig, experts_dir: str | Path) -> dict[int,
     return paths
 
 
-def check_teacher(experts: dict[int, Path], teacher: str | None) -> None:
+def check_origin(experts: dict[int, Path], teacher: str | None) -> None:
     """Refuses an expert that names another teacher than this fingerprint, if both are known."""
     for path in experts.values() if teacher else ():
         if (origin := _metadata(path).get("teacher", teacher)) != teacher:

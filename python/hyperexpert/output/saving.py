@@ -43,12 +43,13 @@ def write_folder(
         modeling.write_code(folder)
     save_text(folder / "README.md", model_card(record, model, source.folder / "README.md"))
     save_text(folder / "report.html", report_page(record))
-    ours, healed = {Path(RECORD), *(Path(p.name) for p in folder.iterdir())}, Path(RECORD) in others
+    ours = {Path(RECORD), *(path.relative_to(folder) for path in folder.iterdir())}
+    source_is_ours = Path(RECORD) in others  # As heal's is. Then its card and code are replaced.
     for path in others:
         if path not in ours:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source.folder / path, folder / path)
-        elif not healed and path.name != "config.json":
+        elif not source_is_ours and path.name != "config.json":
             shutil.copyfile(source.folder / path, folder / f"teacher_{path}")
 
 
@@ -108,9 +109,8 @@ def _write_weights(model: PreTrainedModel, folder: Path) -> None:
 def _parts(model: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
     """What lies outside the layers, with a tied weight once, and then each layer."""
     prefix = layers_path(model) + "."
-    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
-        model.named_parameters()
-    )
+    every, distinct = (dict(model.named_parameters(remove_duplicate=d)) for d in (False, True))
+    tied = every.keys() - distinct.keys()
     yield {n: t for n, t in model.state_dict().items() if not (n.startswith(prefix) or n in tied)}
     for index, layer in enumerate(decoder_layers(model)):
         with loaded(layer):

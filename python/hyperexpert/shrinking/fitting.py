@@ -4,6 +4,7 @@ asymmetric calibration (Li and others, 2025)."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -25,13 +26,25 @@ from .students import Students
 SHARE_OF_RUNNING = 0.2  # Of a fitted layer's time, for the progress bar.
 
 
+@dataclass(frozen=True)
+class Fitted:
+    students: Students
+    held_out: Agreement
+    held_out_text: Agreement | None  # On the user's part of the held-out text alone.
+
+    @property
+    def kl(self) -> float:
+        """The larger of the two."""
+        return max(found.kl for found in (self.held_out, self.held_out_text) if found)
+
+
 @torch.no_grad()
 def fit_in_order(
     model: PreTrainedModel, data: Calibration, students: Students, *, in_order: bool = True
-) -> tuple[Agreement, Agreement | None]:
-    """Has `students` made, and measures them on all held-out text and on the user's alone.
+) -> Fitted:
+    """Has `students` made, and measures them on the held-out text. The model is unchanged.
 
-    The model is unchanged. Without `in_order`, each student reads the teacher's X.
+    Without `in_order`, each student reads the teacher's X.
     """
     with Driver(model, data.training, students.space) as driver:
         fitting = _Fitting(driver, data, students, in_order=in_order)
@@ -42,7 +55,8 @@ def fit_in_order(
             streams = fitting.held_out_teacher, [fitting.held_out_shrunk]
             return driver.space.ranks.from_first(lambda: compare(*streams, batches))[0]
 
-        return measured(None), measured(data.user_batches) if data.user_batches else None
+        users = measured(data.user_batches) if data.user_batches else None
+        return Fitted(students, measured(None), users)
 
 
 class _Fitting:

@@ -17,25 +17,22 @@ from ..calibration.writing import Writer
 from ..engine.fitting import engine_for
 from ..models.check import check_family
 from ..models.fingerprint import teacher_of
-from ..models.loading import check_plain_weights
-from ..models.portable import make_portable, portable_twin, portable_units
+from ..models.portable import make_portable
 from ..models.running import cast_parameters, running
-from ..models.weights import read_block, with_neurons
-from ..pipeline.agreement import Agreement
+from ..models.weights import read_block
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import ALONE
 from ..pipeline.workspace import Workspace
-from ..runtime.layers import replace_block, replacements
+from ..runtime.layers import replace_block
 from ..runtime.modeling_hyperexpert import make_saveable
-from .budget import Surveys, check_keep, least_keep, predicted_curve, widths_for
-from .fitting import fit_in_order
+from .budget import Surveys, predicted_curve, widths_for
+from .fitting import Fitted, fit_in_order
 from .options import Options
 from .record import LayerRecord, Mix, ShrinkRecord, Sizes
+from .rehearsal import check_shrinkable
 from .search import smallest_within
 from .students import DEFAULT_MIXES, Students
-from .survey import SURVEY_BATCHES, outline, pack, survey, unpack
-
-Fitted = tuple[Students, Agreement, Agreement | None]
+from .survey import SURVEY_BATCHES, pack, survey, unpack, with_units
 
 
 def shrink(
@@ -84,32 +81,27 @@ def shrink_model(
         # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
         surveys = _surveys(model, data, options, space)
 
-        def fit(keep: float) -> tuple[Fitted, float]:
+        def fit(keep: float) -> Fitted:
             # 3. The budget: parameters go to the neurons that save the most KL.
             widths = widths_for(surveys, keep, even=options.portable)
             # 4. Layer by layer, choose neurons, refit and train, and 5. keep the best mix.
             mixes = _mixes(options)
             students = Students(model, surveys, keep, widths, mixes, options, stored_dtype, space)
-            held_out, users = fit_in_order(model, data, students)
-            return (students, held_out, users), max(held_out.kl, users.kl if users else 0)
+            return fit_in_order(model, data, students)
 
-        if options.max_kl is not None:
-            search = partial(smallest_within, options.max_kl, fit, surveys, space.progress)
-            students, held_out, users = search(even=options.portable)
-        else:
-            (students, held_out, users), _ = fit(options.keep or 1)
+        fitted = fit(options.keep) if options.keep else smallest_within(options, fit, surveys)
 
     record = ShrinkRecord(
         options=options,
         tokens=count_tokens(data.training),
-        held_out=held_out,
-        held_out_text=users,
-        layers=[_layer_record(students, index) for index in surveys],
+        held_out=fitted.held_out,
+        held_out_text=fitted.held_out_text,
+        layers=[_layer_record(fitted.students, index) for index in surveys],
         predicted=predicted_curve(surveys, even=options.portable),
         teacher=teacher,
         seconds=dict(space.progress.seconds),
     )
-    _install(students)
+    _install(fitted.students)
     make_saveable(model, teacher)
     if options.portable:  # The stock layers must compute what the students did.
         with running(model, compute_dtype):
@@ -117,29 +109,9 @@ def shrink_model(
     return record
 
 
-def check_shrinkable(model: PreTrainedModel, options: Options) -> None:
-    """Tries what could fail only after the fitting. The model may be on the meta device."""
-    check_plain_weights(model)
-    if replacements(model):
-        raise ValueError("this model has been shrunk already: start again from its teacher")
-    blocks = {index: read_block(model, index) for index in options.chosen_layers(model.config)}
-    outlines = _with_units(model, {index: outline(block) for index, block in blocks.items()})
-    check_keep(outlines, options.keep or 1, even=options.portable)
-    if options.portable:
-        keep = options.keep or least_keep(outlines, even=True)
-        for index, (base, *experts) in widths_for(outlines, keep, even=True).items():
-            kept = {f"experts.{number}": slice(width) for number, width in enumerate(experts)}
-            blocks[index] = with_neurons(blocks[index], kept | {"base": slice(base)})
-        portable_twin(model, blocks)
-
-
 def _check_family(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     probe = torch.tensor([tokenizer.encode("the family of this model is checked first")])
     check_family(model, probe[:, : context_for(model.config, None)])
-
-
-def _with_units(model: PreTrainedModel, surveys: Surveys) -> Surveys:
-    return {i: replace(found, units=portable_units(model, i)) for i, found in surveys.items()}
 
 
 def _calibration_data(
@@ -164,7 +136,7 @@ def _surveys(
     measure = partial(survey, model, sample, layers, options.seed, replace(space, ranks=ALONE))
     with space.progress.timing("surveying"):
         packed = space.cached("survey", lambda: space.ranks.from_first(lambda: pack(measure())))
-    return _with_units(model, {index: unpack(packed, index) for index in layers})
+    return with_units(model, {index: unpack(packed, index) for index in layers})
 
 
 def _mixes(options: Options) -> Sequence[Mix] | None:

@@ -1,40 +1,33 @@
 """Finds the smallest size within `max_kl`."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
-from ..pipeline.progress import Progress
-from .budget import Surveys, keep_for, predicted_kl, widths_for
-
-T = TypeVar("T")
+from .budget import Surveys, keep_for, predicted_kl
+from .fitting import Fitted
+from .options import Options
 
 CLOSE_ENOUGH, MOST_ROUNDS = 0.9, 4  # Once a round has met the limit.
 
 
-def smallest_within(
-    limit: float,
-    fit: Callable[[float], tuple[T, float]],
-    surveys: Surveys,
-    progress: Progress,
-    *,
-    even: bool,
-) -> T:
-    """fit(keep) gives a result and its measured KL. The predicted KL only guides the search, and
-    each round corrects it."""
-    best: T | None = None
-    best_keep, best_kl, aim, failed, rounds = 1.0, 0.0, limit, 0.0, 0
-    while best is None or (best_kl < CLOSE_ENOUGH * limit and rounds < MOST_ROUNDS):
-        keep = keep_for(surveys, aim, even=even)
+def smallest_within(options: Options, fit: Callable[[float], Fitted], surveys: Surveys) -> Fitted:
+    """The predicted KL only guides the search. Each round is fit(keep), which corrects it."""
+    assert options.max_kl is not None
+    limit = options.max_kl
+    best, aim, failed, rounds = None, limit, 0.0, 0
+    while best is None or (best.kl < CLOSE_ENOUGH * limit and rounds < MOST_ROUNDS):
+        keep = keep_for(surveys, aim, even=options.portable)
         if best is None and keep <= failed:
             keep = min(failed + max((1 - failed) / 4, 0.01), 1.0)
-        if best is not None and not failed < keep < best_keep:
+        if best and not failed < keep < best.students.keep:
             break
-        (result, kl), rounds = fit(keep), rounds + 1
-        progress.say(f"keeping {keep:.1%} gives a held-out KL of {kl:.4f}")
-        if kl <= limit or keep == 1:
-            best, best_keep, best_kl = result, keep, kl
+        found, rounds = fit(keep), rounds + 1
+        found.students.space.progress.say(
+            f"keeping {keep:.1%} gives a held-out KL of {found.kl:.4f}"
+        )
+        if found.kl <= limit or keep == 1:
+            best = found
         else:
             failed = keep
-        predicted = predicted_kl(surveys, widths_for(surveys, keep, even=even))
-        aim = predicted * (1 + CLOSE_ENOUGH) / 2 * limit / max(kl, 1e-12)
+        predicted = predicted_kl(surveys, found.students.widths)
+        aim = predicted * (1 + CLOSE_ENOUGH) / 2 * limit / max(found.kl, 1e-12)
     return best

@@ -2,7 +2,7 @@
 predictions, and what narrowing its MLPs would."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from .. import _engine
 from ..calibration.sampling import draw
 from ..engine.fitting import dense, engine_for
+from ..models.portable import portable_units
 from ..models.running import blocks_on_engine
 from ..models.weights import count_values, read_block
 from ..pipeline.activations import Activations
@@ -58,6 +59,10 @@ def outline(block: Block) -> Survey:
         per_neuron = sum(tensor.numel() for tensor in own) // max(width, 1)
         costs.append(_engine.WidthCosts([0.0] * (width + 1), per_neuron, number > 0))
     return Survey(torch.empty(0), costs, count_values(block))
+
+
+def with_units(model: PreTrainedModel, surveys: dict[int, Survey]) -> dict[int, Survey]:
+    return {i: replace(found, units=portable_units(model, i)) for i, found in surveys.items()}
 
 
 def pack(surveys: dict[int, Survey]) -> dict[str, Tensor]:

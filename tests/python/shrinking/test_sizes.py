@@ -10,8 +10,8 @@ import transformers as hf
 from hyperexpert.models.portable import portable_units
 from hyperexpert.runtime.families import FAMILIES
 from hyperexpert.shrinking.budget import widths_for
-from hyperexpert.shrinking.method import check_shrinkable
 from hyperexpert.shrinking.options import Options
+from hyperexpert.shrinking.rehearsal import check_shrinkable
 from hyperexpert.shrinking.survey import outline
 from tiny import LLAMA, VOCABULARY, tiny_model
 
