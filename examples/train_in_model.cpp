@@ -34,6 +34,7 @@ int main(int argc, char** argv) try {
   auto& expert = model.splice(layer, hx::GemmaHyperExpert<B, float>(sizes, rng));
   hx::AdamW optimizer(expert, {.lr = 2e-3});
   hx::GrowingTape<B> tape;
+  tape.set_training(false);  // no dropout, as in the teacher
   std::cout << "held-out KL with no block: " << held_out().item() << '\n';
   for (hx::Index step = 0; step < steps; ++step) {
     const hx::Index i = 1 + step % (batches - 1);

@@ -81,6 +81,8 @@ BOOST_FIXTURE_TEST_CASE(a_student_trains_in_place_and_earlier_layers_record_noth
 BOOST_FIXTURE_TEST_CASE(it_is_saved_in_place_and_outlives_its_folder, Stored) {
   hx::save_decoder(folder / "a", hx::load_decoder<B, float>(path));
   std::ofstream(folder / "a" / "tokenizer.json") << "words";
+  check_error([&] { hx::save_decoder(folder / "a", hx::load_decoder<B, float>(path)); },
+              {"tokenizer.json"});
   hx::save_decoder(folder / "a", hx::load_decoder<B, float>(folder / "a"));
   const Model model = hx::load_decoder<B, float>(folder / "a");
   std::filesystem::remove_all(folder / "a");

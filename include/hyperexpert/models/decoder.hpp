@@ -88,10 +88,10 @@ class Decoder : detail::MoveOnly {
       : options_(std::move(options)),
         embed_tokens(zeros<B, T>({options_.vocab_size, options_.n_embd}), options_.padding_id),
         norm({options_.n_embd, options_.eps, options_.norm_offset}) {
-    Rng unused;
+    Rng rng;  // for dropout's keys alone
     for (DecoderLayerOptions layer : options_.layers) {
       layer.attention.deviation = 0;
-      layers.emplace_back(layer, unused);
+      layers.emplace_back(layer, rng);
     }
     if (!options_.tied_head)
       lm_head.emplace(zeros<B, T>(embed_tokens.weight.shape()), std::nullopt);

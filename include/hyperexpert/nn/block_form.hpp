@@ -50,7 +50,7 @@ NamedTensors<B, T> named_tensors(const M& module) {
   detail::for_each_leaf(module, [&]<class Leaf>(const detail::Path& path, const Leaf& leaf) {
     if constexpr (std::same_as<Leaf, Parameter<B, T>>) {
       all.emplace(path.str(), leaf.value());
-    } else {
+    } else if constexpr (!std::same_as<Leaf, detail::DropoutStream>) {
       all.emplace(path.str(), leaf);
     }
   });

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "hyperexpert/nn/dropout.hpp"
 #include "hyperexpert/nn/linear.hpp"
 #include "hyperexpert/nn/rms_norm.hpp"
 #include "hyperexpert/nn/rotary_cache.hpp"
@@ -25,6 +26,7 @@ struct RotaryAttentionOptions {
   double eps = 1e-6;                   // of those norms
   double norm_offset = 0;
   double deviation = detail::initial_deviation;  // of the first weights
+  double dropout = 0;                            // of the softmax
 };
 
 /// The attention of Llama and its heirs, over x[..., time, n_embd]:
@@ -45,6 +47,7 @@ class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
   Linear<B, T> o_proj;
   std::optional<RMSNorm<B, T>> q_norm;
   std::optional<RMSNorm<B, T>> k_norm;
+  Dropout<B, T> attn_drop;
 
   RotaryAttention(const RotaryAttentionOptions& options, Rng& rng)
       : options_(completed(options)),
@@ -52,7 +55,8 @@ class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
         k_proj(input(options_.n_key_head), rng),
         o_proj(
             {options_.n_head * head_dim(), options.n_embd, options.output_bias, options.deviation},
-            rng) {
+            rng),
+        attn_drop({options.dropout}, rng) {
     if (!options.keys_as_values) v_proj.emplace(input(options_.n_key_head), rng);
     if (options.norm_values) ones_ = full<B, T>({head_dim()}, 1);
     if (!options.norm_queries_and_keys) return;
@@ -82,9 +86,10 @@ class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
     q = detail::rotate(tape, q, turns);
     k = detail::rotate(tape, k, turns);
     const AttentionOptions heads{options_.n_head, options_.scale, options_.window};
-    return o_proj.forward(
-        tape, past ? past->attend(tape, q, k, v, heads) : attention(tape, q, k, v, heads),
-        residual);
+    return o_proj.forward(tape,
+                          past ? past->attend(tape, q, k, v, heads)
+                               : attention(tape, q, k, v, heads, attn_drop.next_mask(tape)),
+                          residual);
   }
 
   /// Inference on the next tokens x[..., time, n_embd] of the cache's sequences.
@@ -100,6 +105,7 @@ class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
     member("o_proj", o_proj);
     member("q_norm", q_norm);
     member("k_norm", k_norm);
+    member("attn_drop", attn_drop);
   }
 
  private:

@@ -61,11 +61,14 @@ inline constexpr std::string_view common_keys = R"({
   "partial_rotary_factor": null, "rope_theta": 1e4, "rope_scaling": null, "rope_parameters": null,
   "original_max_position_embeddings": null})";
 
+inline constexpr std::string_view mistral_keys = R"({
+  "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
+  "sliding_window": 4096, "layer_types": null})";
+
 inline constexpr std::array families{
     Family{.model_type = "llama", .keys = R"({"attention_bias": false, "mlp_bias": false})"},
-    Family{.model_type = "mistral", .keys = R"({
-      "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
-      "sliding_window": 4096, "layer_types": null})"},
+    Family{.model_type = "mistral", .keys = mistral_keys},
+    Family{.model_type = "ministral", .keys = mistral_keys},  // what one with layer_types becomes
     Family{.model_type = "mixtral",
            .keys = R"({
       "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
@@ -127,7 +130,7 @@ inline constexpr std::array families{
       "rope_parameters": {
         "sliding_attention": {"rope_theta": 1e4},
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}},
-      "sliding_window": 512, "sliding_window_pattern": 6, "layer_types": null,
+      "sliding_window": 512, "layer_types": null,
       "final_logit_softcapping": null, "hidden_size_per_layer_input": 256, "enable_moe_block": false,
       "num_experts": null, "top_k_experts": null, "moe_intermediate_size": null})",
            .experts = gemma_experts,

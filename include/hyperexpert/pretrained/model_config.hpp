@@ -50,32 +50,30 @@ class ModelConfig {
   HX_COLD DecoderOptions decoder_options() const {
     const Index d = keys_.size("hidden_size");
     const Index vocabulary = keys_.size("vocab_size");
-    DecoderOptions options{
-        .vocab_size = vocabulary,
-        .n_embd = d,
-        .eps = keys_.real("rms_norm_eps"),
-        .norm_offset = family_->norm_offset,
-        .tied_head = whole_.flag("tie_word_embeddings", keys_.flag("tie_word_embeddings")),
-        .embedding_multiplier = family_->is_gemma ? std::sqrt(static_cast<double>(d))
-                                                  : keys_.real("embedding_multiplier", 1),
-        .logit_multiplier = 1 / keys_.positive("logits_scaling", 1),
-        // Gemma 3's wrapper has a head of its own, with no cap.
-        .logit_cap = whole_.text("model_type") == "gemma3"
-                         ? 0
-                         : keys_.positive("final_logit_softcapping", 0),
-        .padding_id = token("pad_token_id", vocabulary),
-        .start_id = token("bos_token_id", vocabulary),
-        .context = keys_.whole("max_position_embeddings", 0)};
+    DecoderOptions options{.vocab_size = vocabulary,
+                           .n_embd = d,
+                           .eps = keys_.real("rms_norm_eps"),
+                           .norm_offset = family_->norm_offset,
+                           .tied_head = ties_head(),
+                           .embedding_multiplier = family_->is_gemma
+                                                       ? std::sqrt(static_cast<double>(d))
+                                                       : keys_.real("embedding_multiplier", 1),
+                           .logit_multiplier = 1 / keys_.positive("logits_scaling", 1),
+                           // Gemma 3's wrapper has a head of its own, with no cap.
+                           .logit_cap = whole_.text("model_type") == "gemma3"
+                                            ? 0
+                                            : keys_.positive("final_logit_softcapping", 0),
+                           .padding_id = token("pad_token_id", vocabulary),
+                           .start_id = token("bos_token_id", vocabulary),
+                           .context = keys_.whole("max_position_embeddings", 0)};
     options.needs_start = family_->is_gemma && options.start_id >= 0;
     for (const Json& id : keys_.json()["eos_token_id"]) {  // one, or a list
       if (id.is_number_integer()) options.end_ids.push_back(id.get<Index>());
     }
     for (Index layer = 0; layer < depth(); ++layer) options.layers.push_back(layer_options(layer));
-    for (const char* key : {"attention_dropout", "router_jitter_noise"}) {
-      if (keys_.real(key, 0) == 0) continue;
+    if (const double noise = keys_.real("router_jitter_noise", 0); noise != 0)
       options.untrainable =
-          concat("the config's ", key, " is ", keys_.real(key), ", which is not implemented");
-    }
+          concat("the config's router_jitter_noise is ", noise, ", which is not implemented");
     return options;
   }
 
@@ -110,7 +108,9 @@ class ModelConfig {
  private:
   HX_COLD const Family& find_family() const {
     const std::string outer = whole_.text("model_type");
-    const std::string type = text_.text("model_type", outer + "_text");
+    const std::string type = text_.text("model_type", outer.starts_with("llava") ? "llama"
+                                                      : outer == "mistral3"      ? "mistral"
+                                                                                 : outer + "_text");
     std::string known;
     for (const Family& family : families) {
       if (family.model_type == type) return family;
@@ -138,6 +138,14 @@ class ModelConfig {
       if (std::find(values.begin(), values.end(), fields.json()[key]) == values.end())
         fields.refuse(key, "a Decoder does not implement ", what);
     }
+  }
+
+  /// Wrappers differ in which of their two configs decides.
+  bool ties_head() const {
+    const char* key = "tie_word_embeddings";
+    const std::string type = whole_.text("model_type");
+    if (type.starts_with("llava")) return whole_.flag(key) || keys_.flag(key);
+    return whole_.flag(key, type == "mistral3" || keys_.flag(key));
   }
 
   /// −1 for none. An embedding counts a negative id from its end.
@@ -173,7 +181,7 @@ class ModelConfig {
         keys_.refuse("layer_types", type, " is not implemented");
       return type == "sliding_attention";
     }
-    if (family_->is_gemma) return (layer + 1) % keys_.size("sliding_window_pattern") != 0;
+    if (family_->is_gemma) return (layer + 1) % keys_.size("sliding_window_pattern", 6) != 0;
     return keys_.has("sliding_window") && keys_.flag("use_sliding_window", true) &&
            layer >= keys_.whole("max_window_layers", 0);
   }
@@ -231,6 +239,8 @@ class ModelConfig {
     if (heads % key_heads != 0)
       keys_.refuse("num_attention_heads", "the ", key_heads,
                    " of num_key_value_heads do not divide it");
+    if (heads > d && !keys_.has("head_dim"))
+      keys_.refuse("num_attention_heads", "hidden_size is only ", d);
     const Index head_dim = own.size("head_dim", keys_.size("head_dim", d / heads));
     if (head_dim % 2 != 0 || head_dim > 65536)
       keys_.refuse("head_dim", "RoPE needs an even width, up to 65536, and the heads have ",
@@ -253,7 +263,8 @@ class ModelConfig {
                           .norm_values = family_->is_gemma4,
                           .keys_as_values = keys_.flag("attention_k_eq_v") && !sliding,
                           .eps = keys_.real("rms_norm_eps"),
-                          .norm_offset = family_->norm_offset},
+                          .norm_offset = family_->norm_offset,
+                          .dropout = keys_.real("attention_dropout", 0)},
             .norm_attention_output = family_->is_gemma,
             .attention_multiplier = keys_.real("residual_multiplier", 1),
             .scaled_output = family_->is_gemma4};

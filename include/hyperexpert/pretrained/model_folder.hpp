@@ -42,7 +42,7 @@ struct ModelFolder {
     for (const char* part : {"", "additional_chat_templates"}) {
       std::error_code absent;
       for (const auto& file : std::filesystem::directory_iterator(folder / part, absent)) {
-        if (file.is_regular_file() && goes_with_any_weights(file.path().filename().string()))
+        if (file.is_regular_file(absent) && goes_with_any_weights(file.path().filename().string()))
           other_files[part / file.path().filename()] = std::make_shared<InputFile>(file.path());
       }
     }
@@ -78,9 +78,16 @@ struct ModelFolder {
     return {read_json(file, "the config", 0, static_cast<std::uint64_t>(file.size())), file.name()};
   }
 
-  static std::filesystem::path find_weights(const std::filesystem::path& folder) {
+  std::filesystem::path find_weights(const std::filesystem::path& folder) const {
+    const std::string named = config.whole().text("transformers_weights", weights_file);
+    if (named != weights_file && named != weights_index && !config.text().has("hyperexpert"))
+      config.whole().refuse("transformers_weights", "only ", weights_file,
+                            " and its shards are read");
+    std::error_code error;
+    require(!exists(folder / "adapter_config.json", error), folder.string(),
+            ": it has an adapter_config.json, but a Decoder does not implement adapters; merge it "
+            "into the weights first");
     for (const char* name : {weights_file, weights_index}) {
-      std::error_code error;
       if (exists(std::filesystem::symlink_status(folder / name, error))) return folder / name;
     }
     fail(folder.string(), ": it has neither ", weights_file, " nor ", weights_index,

@@ -69,7 +69,8 @@ HX_COLD RopeOptions read_rope(const JsonFields& given, Index head_dim) {
                                     "low_freq_factor", "high_freq_factor",
                                     "beta_fast",       "beta_slow",
                                     "truncate",        "attention_factor",
-                                    "mscale",          "mscale_all_dim"};
+                                    "mscale",          "mscale_all_dim",
+                                    "finetuned"};
   for (const std::string& key : given.keys()) {
     if (given.has(key) && !known.contains(key))
       given.refuse(key, "no such parameter is implemented");

@@ -105,22 +105,46 @@ class FolderWriter {
   /// The config comes last, so a new folder that has one is whole.
   HX_COLD void write(const std::filesystem::path& folder) const {
     require(!folder.empty(), "save_decoder: the folder's name is empty");
-    make_folder(folder);
-    weights_.write(unlinked(folder / weights_file));
-    for (const auto& [name, file] : origin_.other_files) {
-      make_folder((folder / name).parent_path());
-      write_file(unlinked(folder / name), file->text(0, file->size()));
-    }
-    write_file(unlinked(folder / "config.json"), whole_.dump(2) + '\n');
-    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-      const std::string name = entry.path().filename().string();
-      const bool is_shard = name.starts_with("model-") && name.find("-of-") != std::string::npos &&
-                            name.ends_with(".safetensors");
-      if (is_shard || name == weights_index) std::filesystem::remove(entry.path());
+    try {
+      make_folder(folder);
+      const std::vector<std::filesystem::path> outdated = outdated_files(folder);
+      weights_.write(unlinked(folder / weights_file));
+      for (const auto& [name, file] : origin_.other_files) {
+        make_folder((folder / name).parent_path());
+        write_file(unlinked(folder / name), file->text(0, file->size()));
+      }
+      write_file(unlinked(folder / "config.json"), whole_.dump(2) + '\n');
+      for (const auto& path : outdated) std::filesystem::remove(path);
+    } catch (const std::filesystem::filesystem_error& error) {
+      fail("save_decoder: ", error.what());
     }
   }
 
  private:
+  /// An earlier model's shards and records. Its tokenizer would be taken for this model's, and may
+  /// be the only copy, so that is refused.
+  HX_COLD std::vector<std::filesystem::path> outdated_files(
+      const std::filesystem::path& folder) const {
+    std::vector<std::filesystem::path> outdated;
+    const bool has_model = exists(folder / "config.json");
+    const bool has_record = exists(folder / "shrink.json");
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+      const std::string name = entry.path().filename().string();
+      const bool is_shard = name.starts_with("model-") && name.find("-of-") != std::string::npos &&
+                            name.ends_with(".safetensors");
+      const bool is_record = has_record && (name == "shrink.json" || name == "report.html");
+      if (is_shard || is_record || name == weights_index) outdated.push_back(entry.path());
+      for (const char* start : {"tokenizer", "chat_template", "generation_config",
+                                "special_tokens_map", "added_tokens", "adapter_config"}) {
+        require(!has_model || !name.starts_with(start) || entry.is_directory() ||
+                    origin_.other_files.contains(name),
+                folder.string(), ": it holds a model with a ", name,
+                ", which this model lacks; remove that file, or choose another folder");
+      }
+    }
+    return outdated;
+  }
+
   static void make_folder(const std::filesystem::path& folder) {
     std::error_code error;
     std::filesystem::create_directories(folder, error);
@@ -238,11 +262,10 @@ class FolderWriter {
     entry.update(before.json());
     entry.update({{"format_version", folder_format_version}, {"blocks", blocks}});
     text()["hyperexpert"] = entry;
-    const std::string guard =
-        origin_.config.whole().text("transformers_weights",
-                                    "this model has blocks that hyperexpert replaced, and no stock "
-                                    "class can hold it. Load it with "
-                                    "hyperexpert.load_folder");
+    std::string guard =
+        "this model has blocks that hyperexpert replaced, and no stock class can hold it. Load it "
+        "with hyperexpert.load_folder";
+    if (before.has("blocks")) guard = origin_.config.whole().text("transformers_weights", guard);
     for (Json* part : {&whole_, &text()}) (*part)["transformers_weights"] = guard;
   }
 

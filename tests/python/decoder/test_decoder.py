@@ -105,6 +105,11 @@ def test_shards_with_the_names_of_transformers_5_open(name, tmp_path):
         ("llama", ["rope_parameters", "dtype"], {"rope_theta": 50, "rope_scaling": None}),
         ("llama", ["rope_parameters"], {"rope_scaling": {"type": "linear", "factor": 3.0}}),
         ("qwen2", ["rope_parameters", "layer_types"], {"max_window_layers": 2}),
+        (
+            "mistral",
+            [],
+            {"head_dim": 8, "layer_types": ["full_attention", *["sliding_attention"] * 2]},
+        ),
         ("qwen2", ["layer_types"], {"use_sliding_window": False}),
         ("qwen3-moe", ["num_local_experts"], {"num_experts": 4, "norm_topk_prob": False}),
         (
@@ -157,7 +162,7 @@ def test_replaced_blocks_go_to_python_and_back(name, change, tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, ["quantization_config", "awq"]),
         ({"attn_logit_softcapping": 50.0}, ["attn_logit_softcapping", "50"]),
         ({"hidden_act": "relu2"}, ["hidden_act", "relu2"]),
-        ({"attention_dropout": 0.1}, ["attention_dropout", "set_training(false)"]),
+        ({"transformers_weights": "other.safetensors"}, ["transformers_weights", "other"]),
         ({"hidden_size": "16"}, ["config.json", "hidden_size", "whole number"]),
         ({"num_key_value_heads": 3}, ["num_key_value_heads", "divide"]),
         ({"intermediate_size": 32}, ["gate_proj", "[24, 16]", "[32, 16]"]),
@@ -170,6 +175,29 @@ def test_what_is_not_implemented_is_refused_by_name(changes, words, tmp_path):
     folder = saved(random_model("llama"), tmp_path)
     edit_config(folder, **changes)
     probe(folder, error=words)
+
+
+def test_only_a_tape_in_training_meets_dropout_or_jitter(tmp_path):
+    model = random_model("mixtral")
+    folder = saved(model, tmp_path)
+    edit_config(folder, attention_dropout=0.5)
+    results, _ = probe(folder)
+    assert distance(results["logits"], model(IDS).logits) < 1e-5
+    assert distance(results["taped_logits"], results["logits"]) > 0.05
+    edit_config(folder, router_jitter_noise=0.1)
+    probe(folder, error=["router_jitter_noise", "set_training(false)"])
+
+
+def test_another_models_files_are_never_mixed_in(tmp_path):
+    folder = saved(random_model("llama"), tmp_path)
+    before = probe(folder)[1] / "before"
+    (before / "shrink.json").touch()
+    probe(folder)
+    assert not (before / "shrink.json").exists()
+    (before / "tokenizer.json").touch()
+    probe(folder, error=["tokenizer.json", "another folder"])
+    (folder / "adapter_config.json").touch()
+    probe(folder, error=["adapter_config.json", "merge"])
 
 
 def test_gemma_4s_small_layout_and_quantized_weights_are_refused(tmp_path):
