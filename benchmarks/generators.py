@@ -30,7 +30,8 @@ MODELS = {
 }
 TOKENS = {"fit": 131_072, "test": 8192}
 KINDS = ("reference", "dense", "gated", "top-k", "dense, reading as much")
-REFERENCE_RATES = (1, 2)  # Times its default. The others' defaults were tuned on these blocks.
+# Times its default. The others' defaults were tuned on the fitting text of two of these blocks.
+REFERENCE_RATES = (1, 2)
 
 Errors = dict[tuple[str, int], dict[str, list[tuple[float, int]]]]
 

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "support/golden.hpp"
 #include "support/gradient_check.hpp"
 
@@ -55,6 +57,21 @@ BOOST_AUTO_TEST_CASE(a_nan_token_leaves_the_others_alone) {
     const auto y = expert(x);
     BOOST_TEST(relative_error(y.slice(1, 7), clean) < 1e-12);
     for (const double value : values(y.slice(0, 1))) BOOST_TEST(std::isnan(value));
+
+    // The weights' gradients are not finite, so that a training loop skips the step.
+    hx::Tape<B, Expert<double>::tape_nodes + 1> tape;
+    const auto gradient_of = [&](const support::Doubles& tokens) {
+      tape.clear();
+      const auto watched = tape.watch(tokens);
+      tape.backward(hx::sum(tape, expert(tape, watched)));
+      return watched.grad();
+    };
+    const auto of_clean = gradient_of(x.slice(1, 7));
+    BOOST_TEST(relative_error(gradient_of(x).slice(1, 7), of_clean) < 1e-12);
+    for (const auto& weight : {expert.g_u.weight, expert.g_v.weight}) {
+      const auto all = values(weight.grad());
+      BOOST_TEST(std::isnan(std::accumulate(all.begin(), all.end(), 0.0)));
+    }
   }
 }
 

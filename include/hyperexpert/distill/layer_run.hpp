@@ -51,7 +51,8 @@ struct LayerStudents {
       const Sizes& sizes = candidate.sizes;
       names.push_back(candidate.name);
       Rng rng(options.seed);
-      if (candidate.role == Role::plain_mlp || options.base_only) {
+      if (candidate.role == Role::plain_mlp ||
+          (candidate.role == Role::expert && options.base_only)) {
         all.models.emplace_back(DenseMlp<B, T>(sizes.d, sizes.b, sizes.normalize, rng));
         continue;
       }
@@ -142,6 +143,7 @@ bool distill_layer(const LayerJob& layer, const std::vector<Candidate>& planned,
   const std::vector<Errors> errors = run.fitting.errors();
   std::size_t best = 0;
   for (std::size_t i = 0; i < errors.size(); ++i) {
+    if (candidates[i].role == Role::gated_mlp) continue;  // if it diverged, it is not kept
     require(std::isfinite(errors[i].rel_mse), layer.label(), ": training diverged, and the ",
             candidates[i].name, "'s output is not finite. Try a lower `lr`");
     if (candidates[i].role == Role::expert && errors[i].median < errors[best].median) best = i;
@@ -159,7 +161,7 @@ bool distill_layer(const LayerJob& layer, const std::vector<Candidate>& planned,
     for (std::size_t i = 0; i < candidates.size(); ++i) {
       if (candidates[i].role != Role::gated_mlp || candidates[i].expert != expert) continue;
       medians["gated"] = errors[i].median;
-      if (errors[i].median < errors[better].median) better = i;
+      if (std::isfinite(errors[i].rel_mse) && errors[i].median < errors[better].median) better = i;
     }
     Record record = keep(name, better);
     record["median_by_kind"] = medians;

@@ -69,7 +69,7 @@ inline Sizes sizes_within(Index d, Index parameters, const DistillOptions& optio
   const auto codes = [&](Index rank) { return for_codes / (d + 1 + 2 * rank * d); };
   // More rank pays in the gated form, as long as it leaves enough codes to tell tokens apart.
   const bool doubled = options.form == GeneratorForm::gated && options.c.empty() &&
-                       codes(2 * default_rank) >= std::max<Index>(100, options.top_k);
+                       codes(2 * default_rank) >= std::max<Index>(100, 8 * options.top_k);
   const Index r = or_default(options.r, doubled ? 2 * default_rank : default_rank).front();
   const Index c = or_default(options.c, std::max(rounded(codes(r)), options.top_k)).front();
   Sizes sizes = with_widest_base(sizes_of(d, c, r, 1, options), parameters);

@@ -4,10 +4,10 @@ It needs nothing of ours, so a copy of this one file is enough to run an expert.
 """
 
 import os
-import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -133,8 +133,15 @@ def check_generator(form: str, c: int | None, top_k: int | None) -> None:
         raise ValueError(f"form is '{form}', but must be one of {', '.join(MATRICES)}")
     if top_k is not None and form != "gated":
         raise ValueError(f"top_k is {top_k}, but only the gated form takes one")
-    if top_k is not None and not (isinstance(top_k, int) and 1 <= top_k <= (c or top_k)):
+    if top_k is not None and not (
+        isinstance(top_k, Integral) and top_k is not True and 1 <= top_k <= (c or top_k)
+    ):
         raise ValueError(f"top_k is {top_k}, but must be a whole number from 1 to {c or 'c'}")
+
+
+def _top_k_among(names: Iterable[str]) -> int | None:
+    marks = (name.removeprefix("top_k_") for name in names if name.startswith("top_k_"))
+    return next(map(int, marks), None)
 
 
 def generator_options(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -142,8 +149,7 @@ def generator_options(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     c, d = tensors["enc.weight"].shape
     gated = "gated_u.weight" in tensors
     r = tensors["gated_u.weight" if gated else "g_u.weight"].numel() // max(c * d, 1)
-    marks = (re.fullmatch(r"top_k_(\d+)", name) for name in tensors)
-    top_k = next((int(mark[1]) for mark in marks if mark), None)
+    top_k = _top_k_among(tensors)
     return {"d": d, "c": c, "r": r, "form": "gated" if gated else "reference", "top_k": top_k}
 
 
@@ -175,7 +181,7 @@ class GemmaHyperExpert(nn.Module):
     ) -> None:
         super().__init__()
         check_generator(form, c, top_k)
-        self.d, self.c, self.r, self.b, self.form, self.top_k = d, c, r, b, form, top_k
+        self.d, self.c, self.r, self.b, self.form = d, c, r, b, form
         self.enc = Linear(d, c)
         sizes = (d, r * c) if form == "gated" else (c, r * d)
         for name, kind in MATRICES[form].items():
@@ -185,13 +191,24 @@ class GemmaHyperExpert(nn.Module):
             self.b_fc = Linear(d, b)
             self.b_proj = Linear(b, d)
         self.register_buffer("input_scale", torch.ones(d) if normalize else None)
-        if top_k is not None:
-            self.register_buffer(f"top_k_{top_k}", torch.ones(1))
+        self.top_k = top_k
         for name, parameter in self.named_parameters():
             if name in ("enc.weight", "g_u.weight", "gated_u.weight", "b_fc.weight"):
                 nn.init.normal_(parameter, std=0.02)
             else:
                 nn.init.zeros_(parameter)
+
+    @property
+    def top_k(self) -> int | None:
+        """The codes that a token uses, or None for all. Setting it also changes the file's mark."""
+        return _top_k_among(self._buffers)
+
+    @top_k.setter
+    def top_k(self, top_k: int | None) -> None:
+        check_generator(self.form, self.c, top_k)
+        self._buffers.pop(f"top_k_{self.top_k}", None)
+        if top_k is not None:
+            self.register_buffer(f"top_k_{top_k}", self.enc.weight.new_ones(1))
 
     def parameters_per_token(self) -> int:
         """Those that one token reads: all but the rows of the codes that it does not choose."""

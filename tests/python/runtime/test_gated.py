@@ -73,6 +73,17 @@ def test_a_file_keeps_its_form_and_fits_no_other(tmp_path):
             GemmaHyperExpert(WIDTH, 16, 3, 0, **options).load_state_dict(loaded.state_dict())
 
 
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (None, 2), (4, None)])
+def test_a_top_k_that_is_set_later_is_checked_and_saved(tmp_path, before, after):
+    expert, x = random_expert(top_k=before), torch.randn(3, WIDTH)
+    expert.top_k = after
+    save_expert(tmp_path / "expert", expert)
+    assert_close(load_expert(tmp_path / "expert")(x), random_expert(top_k=after)(x))
+    for wrong in (0, 17, True, 1.5):
+        with pytest.raises(ValueError, match="from 1 to 16"):
+            expert.top_k = wrong
+
+
 def test_the_stored_file_opens_with_its_output():
     stored = load_file(ROOT / "tests/fixtures/v1/gated_output.safetensors")
     assert_close(
