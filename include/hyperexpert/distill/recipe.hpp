@@ -67,11 +67,12 @@ inline FitOptions recipe(const std::vector<Candidate>& students, double damping,
                          const DistillOptions& given) {
   AdamWOptions options = optimizer_for(given);
   const double unit = rates_of(students.front(), damping).inputs;
-  for (std::size_t i = 0; i < students.size(); ++i) {
-    const Sizes& sizes = students[i].sizes;
-    const Rates rates = rates_of(students[i], damping);
+  for (std::size_t index = 0; const Candidate& student : students) {
+    const std::string own = concat(index++, '.');
+    const Sizes& sizes = student.sizes;
+    const Rates rates = rates_of(student, damping);
     const auto add = [&](const std::string& part, double rate) {
-      const auto matches = [prefix = concat(i, '.', part)](std::string_view name, const Shape&) {
+      const auto matches = [prefix = own + part](std::string_view name, const Shape&) {
         return name.starts_with(prefix);
       };
       options.groups.push_back({.matches = matches, .lr_scale = rate / unit});

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "hyperexpert/distill/options.hpp"
+#include "hyperexpert/nn/gemma_hyper_expert.hpp"
 
 namespace hyperexpert::detail {
 
