@@ -247,7 +247,8 @@ def _shrunk_class(saved: PreTrainedConfig) -> tuple[PreTrainedConfig, Any]:
     for part in (config, text):
         vars(part).pop("transformers_weights", None)
         vars(part).pop("auto_map", None)
-    stock = getattr(transformers, config.architectures[0])
+    names, by_config = config.architectures, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    stock: Any = getattr(transformers, names[0]) if names else by_config[type(config)]
 
     def initialize(self: Any, *arguments: Any, **options: Any) -> None:
         self.__class__ = stock
