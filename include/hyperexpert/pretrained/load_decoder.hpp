@@ -165,6 +165,11 @@ Decoder<B, T> load_decoder(const std::filesystem::path& path) {
   for (Index layer = 0; layer < model.depth(); ++layer)
     detail::load_layer_block(model, reader, *folder, layer);
   reader.require_all_taken();
+  if constexpr (requires { B::settle(nullptr, 0); }) {
+    for_each_parameter(model, [](std::string_view /*name*/, const auto& parameter) {
+      B::settle(parameter.value().data(), parameter.value().bytes());
+    });
+  }
   return model;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <optional>
@@ -20,6 +21,7 @@ namespace hyperexpert {
 struct EigenCpu {
   static constexpr bool is_host = true;
   static constexpr Index chunk = 8192;
+  static constexpr std::size_t huge_page = std::size_t{2} << 20;
 
   /// The machine's, or less in a container or a batch job.
   static std::size_t total_memory() {
@@ -29,7 +31,6 @@ struct EigenCpu {
   /// Large blocks ask for huge pages: a product walks thousands of rows at once, more 4 KiB pages
   /// than the TLB holds.
   static void* allocate(std::size_t bytes) {
-    constexpr std::size_t huge_page = std::size_t{2} << 20;
     const bool huge = bytes >= huge_page;
     void* data = nullptr;
     require(posix_memalign(&data, huge ? huge_page : 64, bytes > 0 ? bytes : 1) == 0,
@@ -38,6 +39,19 @@ struct EigenCpu {
     if (huge) madvise(data, bytes, MADV_HUGEPAGE);
 #endif
     return data;
+  }
+
+  /// A hint for a small model's weights, which are too small for huge pages of their own but are
+  /// all read for each token. Linux 6.1 moves the pages around them into huge ones where it can.
+  static void settle([[maybe_unused]] const void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef __linux__
+    constexpr int collapse = 25;  // MADV_COLLAPSE, which older headers lack
+    if (bytes < huge_page / 16 || bytes >= 2 * huge_page) return;
+    const auto first = reinterpret_cast<std::uintptr_t>(data);
+    for (auto page = first / huge_page * huge_page; page < first + bytes; page += huge_page)
+      madvise(reinterpret_cast<void*>(page), huge_page,
+              collapse);  // NOLINT(performance-no-int-to-ptr)
+#endif
   }
 
   static void release(void* data) noexcept { std::free(data); }
