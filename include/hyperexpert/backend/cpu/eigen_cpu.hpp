@@ -48,9 +48,10 @@ struct EigenCpu {
     constexpr int collapse = 25;  // MADV_COLLAPSE, which older headers lack
     if (bytes < huge_page / 16 || bytes >= 2 * huge_page) return;
     const auto first = reinterpret_cast<std::uintptr_t>(data);
-    for (auto page = first / huge_page * huge_page; page < first + bytes; page += huge_page)
-      madvise(reinterpret_cast<void*>(page), huge_page,
-              collapse);  // NOLINT(performance-no-int-to-ptr)
+    for (auto page = first / huge_page * huge_page; page < first + bytes; page += huge_page) {
+      auto* start = reinterpret_cast<void*>(page);  // NOLINT(performance-no-int-to-ptr)
+      madvise(start, huge_page, collapse);
+    }
 #endif
   }
 
