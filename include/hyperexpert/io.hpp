@@ -4,9 +4,9 @@
 
 #include "hyperexpert/expert.hpp"
 #include "hyperexpert/io/checkpoint.hpp"
-#include "hyperexpert/io/load_block.hpp"
-#include "hyperexpert/io/load_expert.hpp"
-#include "hyperexpert/io/load_model.hpp"
+#include "hyperexpert/io/load/block.hpp"
+#include "hyperexpert/io/load/expert.hpp"
+#include "hyperexpert/io/load/model.hpp"
 #include "hyperexpert/io/npy.hpp"
 #include "hyperexpert/io/safetensors.hpp"
 #include "hyperexpert/io/safetensors_writer.hpp"

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/io/load_block.hpp"
-#include "hyperexpert/io/load_expert.hpp"
+#include "hyperexpert/io/load/block.hpp"
+#include "hyperexpert/io/load/expert.hpp"
 #include "hyperexpert/models/decoder.hpp"
 #include "hyperexpert/pretrained/model_folder.hpp"
 #include "hyperexpert/pretrained/stock_block.hpp"

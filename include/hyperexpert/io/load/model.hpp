@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "hyperexpert/io/load_expert.hpp"
+#include "hyperexpert/io/load/expert.hpp"
 #include "hyperexpert/models/micro_deepseek.hpp"
 
 namespace hyperexpert {
