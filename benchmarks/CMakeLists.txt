@@ -10,6 +10,7 @@ foreach(source ${sources})
   target_link_libraries(${name} PRIVATE CLI11::CLI11 Threads::Threads)
 endforeach()
 hyperexpert_use_nvcc(bench)
+hyperexpert_use_nvcc(decoder_speed)
 
 # The same with the flags that many users compile with, which must cost no speed.
 if(NOT HYPEREXPERT_HAS_NVCC)

@@ -14,8 +14,9 @@ from unittest import mock
 import torch
 from hyperexpert.calibration.data import Calibration, default_tokens, gather
 from hyperexpert.calibration.documents import read_text
+from hyperexpert.calibration.examples import BATCH_TOKENS, batched, plain_examples
 from hyperexpert.calibration.layouts import LAYOUTS
-from hyperexpert.calibration.windows import BATCH_TOKENS, batches_of, token_sequences
+from hyperexpert.calibration.windows import token_sequences
 from hyperexpert.calibration.writing import Writer
 from hyperexpert.cli.flags import layer_list, positive
 from hyperexpert.cli.main import run
@@ -59,19 +60,18 @@ ROWS = {
 }
 
 
-class UnpromptedWriter(Writer):
-    def _plain_opening(self) -> list[int]:
-        return self.start or [self.tokenizer.eos_token_id]
-
-
 def data_for(method: Method, writer: Writer, tokens: int) -> Calibration:
     if not method.openings:
-        unprompted = UnpromptedWriter(writer.model, writer.tokenizer, 0, Workspace())
-        with mock.patch.object(writer.tokenizer, "chat_template", None):
+        unprompted = Writer(writer.model, writer.tokenizer, 0, Workspace())
+        nothing = "" if writer.start else writer.tokenizer.eos_token
+        with (
+            mock.patch.object(writer.tokenizer, "chat_template", None),
+            mock.patch.object(unprompted.openings, "plain", lambda: nothing),
+        ):
             return gather(unprompted, [], tokens * 25 // 24, 1)
     with mock.patch.dict(LAYOUTS, clear=not method.layouts):
         every = default_tokens(writer.model)
-        fresh = Writer(writer.model, writer.tokenizer, 0, writer.job)
+        fresh = Writer(writer.model, writer.tokenizer, 0, writer.space)
         data = gather(fresh, [], every, 1)
     return Calibration(data.training[: tokens // BATCH_TOKENS], data.held_out[:1])
 
@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             students = students_by(ROWS[name], model, data, surveys, flags.keep, seed)
             variants.append(with_blocks(name, variants[0], students))
             space.progress.say(f"fitted {name}")
-        for row in measure(variants, batches_of(windows), space)[1:]:
+        for row in measure(variants, batched(plain_examples(windows)), space)[1:]:
             print(f"{row.name:<24} {row.kl:.4f} {row.parameters:>14,}")
 
 

@@ -18,11 +18,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build/release/benchmarks/decoder_speed"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TOKENS = {"prompt": 512, "generate": 64, "gradient": 1024, "step": 1024}
+SMOLLM2: dict[str, Any] = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+SMOLLM2 |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+SMOLLM2 |= {"tie_word_embeddings": True}
 Seconds = dict[str, float]  # By task.
 
 
@@ -33,7 +36,8 @@ def output_of(command: list[Any], threads: int) -> str:
 
 def ours(flags: argparse.Namespace, dtype: str) -> Seconds:
     command = [flags.program, "--model", flags.model, "--dtype", dtype, "--seconds", flags.seconds]
-    lines = output_of([*command, "--tasks", *flags.tasks], flags.threads).splitlines()
+    command += ["--device", flags.device, "--tasks", *flags.tasks]
+    lines = output_of(command, flags.threads).splitlines()
     return {task: float(seconds) for task, seconds in map(str.split, lines)}
 
 
@@ -43,6 +47,8 @@ def median_seconds(work: Callable[[], object], budget: float) -> float:
     while len(times) < 2 or sum(times) < budget:
         start = time.perf_counter()
         work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median_high(times)
 
@@ -50,6 +56,7 @@ def median_seconds(work: Callable[[], object], budget: float) -> float:
 def of_transformers(flags: argparse.Namespace, dtype: str) -> Seconds:
     model: Any = AutoModelForCausalLM.from_pretrained(flags.model, dtype=DTYPES[dtype])
     ids = torch.randint(model.config.get_text_config().vocab_size, (2, TOKENS["prompt"]))
+    model, ids = model.to(flags.device), ids.to(flags.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
 
     def gradient() -> None:
@@ -109,6 +116,8 @@ def main() -> None:
     parser.add_argument(
         "--tasks", nargs="+", choices=TOKENS, default=["step", "prompt", "generate"]
     )
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--random", action="store_true", help="first write a model to the folder")
     parser.add_argument("--check", type=Path, metavar="TEXT")
     parser.add_argument("--gguf", type=Path, help="the model in bf16, for llama.cpp")
     parser.add_argument("--llama-bench", default="llama-bench")
@@ -117,6 +126,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4, help="for each task")
     flags = parser.parse_args()
     torch.set_num_threads(flags.threads)
+    if flags.random:
+        flags.model.mkdir()
+        AutoModelForCausalLM.from_config(LlamaConfig(**SMOLLM2)).save_pretrained(flags.model)
     if flags.check:
         check_logits(flags)
         return

@@ -54,7 +54,9 @@ def autocast(flags: Namespace) -> torch.autocast:
 def make_expert(flags: Namespace) -> GemmaHyperExpert:
     # Allocated in its own dtype, so that the peak memory holds no fp32 copy.
     with torch.device("meta"):
-        expert = PerTokenExpert(flags.d, flags.c, flags.r, flags.b).to(weight_dtype(flags))
+        sizes = flags.d, flags.c, flags.r, flags.b
+        expert = GemmaHyperExpert(*sizes, form="gated") if flags.gated else PerTokenExpert(*sizes)
+        expert.to(weight_dtype(flags))
     for parameter in expert.to_empty(device=flags.device).parameters():
         nn.init.uniform_(parameter, -0.01, 0.01)
     return expert
@@ -168,6 +170,7 @@ def main(argv: list[str] | None = None) -> None:
     add("work", choices=WORK)
     for size, default in {"d": 2816, "c": 512, "r": 4, "b": 512}.items():
         add(f"--{size}", type=int, default=default, help="an expert size (%(default)s)")
+    add("--gated", action="store_true", help="the expert's gated form, with all codes")
     add("--tokens", type=int, help="in a step (512 for the expert, 2048 for the model)")
     add("--experts", type=int, default=4, help="in the model's layers (%(default)s)")
     add("--dtype", choices=("fp32", "bf16", "autocast"), default="fp32")

@@ -6,14 +6,11 @@ the teacher has a chat template, one more text is its own greedy answers to a fe
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-import torch
 from ablation import Method, data_for
 from hyperexpert.calibration.documents import read_text
-from hyperexpert.calibration.sampling import continuations
-from hyperexpert.calibration.windows import count_tokens, tokenize
+from hyperexpert.calibration.examples import Batch, Example, count_tokens
 from hyperexpert.calibration.writing import Writer
 from hyperexpert.cli.flags import positive
 from hyperexpert.cli.main import run
@@ -26,10 +23,10 @@ from hyperexpert.models.weights import read_block
 from hyperexpert.output.record import read_record
 from hyperexpert.pipeline.progress import Progress
 from hyperexpert.pipeline.workspace import Workspace
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoTokenizer
 
-CALIBRATION_TOKENS, CHAT_TOKENS = 16_384, 160
+CALIBRATION_TOKENS, CHAT_TOKENS = 16_384, 128
 BASELINES = ("activation-aware pruning", "experts dropped")  # How their names begin.
 QUESTIONS = (
     "Why is the sky blue?",
@@ -47,19 +44,10 @@ QUESTIONS = (
 )
 
 
-def chats(writer: Writer) -> list[Tensor]:
-    """Each with its prompt, and up to the end of the answer."""
-    tokenizer, draws = writer.tokenizer, torch.Generator()
-    turns = ([{"role": "user", "content": question}] for question in QUESTIONS)
-    template = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
-    prompts = [tokenize(tokenizer, str(template(turn)), None) for turn in turns]
-    cold = torch.full((len(prompts),), 1e-4)
-    rows = continuations(writer.model, prompts, CHAT_TOKENS, cold, [], draws).tolist()
-    ends = [
-        [*row, tokenizer.eos_token_id].index(tokenizer.eos_token_id, len(prompt))
-        for row, prompt in zip(rows, prompts, strict=True)
-    ]
-    return [torch.tensor([row[: end + 1]]) for row, end in zip(rows, ends, strict=True)]
+def chats(writer: Writer) -> list[Batch]:
+    """Each with its prompt, whose predictions count too, and up to the end of the answer."""
+    answers = writer.answers("chats_to_measure", QUESTIONS, CHAT_TOKENS)
+    return [Batch([Example(example.ids)]) for example in answers]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -69,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--text", nargs=2, action="append", required=True, metavar=("PATH", "TOKENS"))
     add("--work", type=Path, default=Path("runs/ablation"), help="keeps the teacher's text")
+    add("--baselines", nargs="*", default=BASELINES, help="how their names begin")
     flags = parser.parse_args(argv)
 
     flags.work.mkdir(parents=True, exist_ok=True)
@@ -87,7 +76,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             made = make_baselines(model, sample, layers, record.kept(), space, from_scratch=False)
             own: dict[int, nn.Module] = {index: read_block(shrunk, index) for index in layers}
             rows = {str(folder): own}
-            rows |= {f"  {name}": made[name] for name in made if name.startswith(BASELINES)}
+            rows |= {
+                f"  {name}": made[name] for name in made if name.startswith((*flags.baselines,))
+            }
             variants += [with_blocks(name, teacher, blocks) for name, blocks in rows.items()]
         texts = {
             path: text_batches(read_text([path], tokenizer, tokens).documents(), writer, tokens)

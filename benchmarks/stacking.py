@@ -3,7 +3,6 @@
 llama.cpp's programs must be on PATH. The work folder keeps the GGUF files, for the next run.
 """
 
-import json
 import math
 import re
 import subprocess
@@ -25,13 +24,12 @@ from torch.nn import functional
 from transformers import AutoTokenizer
 
 FORMATS = ("F16", "Q8_0", "Q4_K_M")
-WINDOW, NEW_TOKENS = 512, 64
+WINDOW = 512
 
 
 @dataclass(frozen=True)
 class Point:
     megabytes: float
-    tokens_a_second: float
     kl: float  # To the teacher at 16 bits.
     own_kl: float  # To the same model at 16 bits.
 
@@ -40,7 +38,7 @@ def output(*command: object) -> str:
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
     if done.returncode:
         raise ValueError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout if "json" in command else done.stdout + done.stderr
+    return done.stdout + done.stderr
 
 
 def convert(flags: Namespace, name: str, folder: Path) -> list[Path]:
@@ -51,12 +49,6 @@ def convert(flags: Namespace, name: str, folder: Path) -> list[Path]:
         if not file.exists():
             output("llama-quantize", files[0], file, kind, flags.threads)
     return files
-
-
-def tokens_a_second(flags: Namespace, file: Path) -> float:
-    work = ("-p", 0, "-n", NEW_TOKENS, "-t", flags.threads)
-    (found,) = json.loads(output("llama-bench", "-m", file, *work, "-o", "json"))
-    return float(found["avg_ts"])
 
 
 def score(flags: Namespace, file: Path, pattern: str, *options: object) -> float:
@@ -91,16 +83,14 @@ def perplexity_in_transformers(flags: Namespace, folder: Path) -> float:
 
 def draw(points: dict[str, list[Point]], path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "hyperexpert"})
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    labels = {"megabytes": "MB", "tokens_a_second": "tokens generated a second"}
-    for place, (field, label) in enumerate(labels.items(), start=1):
-        axes = figure.add_subplot(1, 2, place, xlabel=label, ylabel="KL to the teacher, nats")
-        for name, line in points.items():
-            xs, ys = [getattr(point, field) for point in line], [point.kl for point in line]
-            axes.plot(xs, ys, "o-", label=name)
-            for kind, x, y in zip(FORMATS, xs, ys, strict=True):
-                axes.annotate(kind, (x, y), (0, 6), textcoords="offset points", ha="center")
-        axes.margins(0.12)
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="MB", ylabel="KL to the teacher, nats")
+    for name, line in points.items():
+        xs, ys = [point.megabytes for point in line], [point.kl for point in line]
+        axes.plot(xs, ys, "o-", label=name)
+        for kind, x, y in zip(FORMATS, xs, ys, strict=True):
+            axes.annotate(kind, (x, y), (0, 6), textcoords="offset points", ha="center")
+    axes.margins(0.12)
     axes.legend()
     figure.savefig(path, metadata={"Date": None})
 
@@ -122,14 +112,13 @@ def main(argv: list[str] | None = None) -> None:
     teacher = snapshot_download(flags.teacher, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     folders = {Path(flags.teacher).name: Path(teacher)} | {f.name: f for f in flags.folders}
     files = {name: convert(flags, name, folder) for name, folder in folders.items()}
-    speeds = {file: tokens_a_second(flags, file) for own in files.values() for file in own}
     base, points = next(iter(files.values()))[0], dict[str, list[Point]]()
     for name, own in files.items():
-        print(f"{name}: MB, tokens a second, KL to the teacher, and to its own 16 bits", flush=True)
+        print(f"{name}: MB, KL to the teacher, and to its own 16 bits", flush=True)
         both = perplexity(flags, own[0]), perplexity_in_transformers(flags, folders[name])
         for kind, file in zip(FORMATS, own, strict=True):
             found = [kl(flags, file, other) for other in dict.fromkeys((base, own[0]))]
-            point = Point(file.stat().st_size / 1e6, speeds[file], found[0], found[-1])
+            point = Point(file.stat().st_size / 1e6, found[0], found[-1])
             points.setdefault(name, []).append(point)
             print(f"  {kind:<7}", *(f"{value:9.4f}" for value in vars(point).values()), flush=True)
         print("  perplexity at 16 bits: {:.3f}, and {:.3f} in transformers".format(*both))

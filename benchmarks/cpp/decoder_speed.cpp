@@ -1,31 +1,31 @@
 // A real model's speed. benchmarks/decoder.py sets it beside transformers' and llama.cpp's.
 
-#include <CLI/CLI.hpp>
 #include <algorithm>
-#include <exception>
 #include <hyperexpert/decoder.hpp>
 #include <iostream>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "../../examples/common/program.hpp"
 #include "timing.hpp"
-
-namespace hx = hyperexpert;
 
 namespace {
 
-using B = hx::EigenCpu;
-
 /// Prints the task and its median seconds.
-template <class Work>
+template <class B, class Work>
 void time_task(const std::string& task, double seconds, const Work& work) {
-  std::vector<double> times = benchmark::time_iterations(work, seconds);
+  std::vector<double> times = benchmark::time_iterations(
+      [&] {
+        work();
+        B::synchronize();
+      },
+      seconds);
   std::sort(times.begin(), times.end());
   std::cout << task << ' ' << times[times.size() / 2] << '\n' << std::flush;
 }
 
-template <class T>
+template <class B, class T>
 void measure(const std::string& folder, const std::vector<std::string>& tasks, double seconds) {
   const auto model = hx::load_decoder<B, T>(folder);
   hx::Rng rng(1);
@@ -37,19 +37,19 @@ void measure(const std::string& folder, const std::vector<std::string>& tasks, d
   for (const std::string& task : tasks) {
     if (task == "prompt") {
       hx::DecoderCache<B, T> cache;
-      time_task(task, seconds, [&, prompt = tokens(512)] {
+      time_task<B>(task, seconds, [&, prompt = tokens(512)] {
         cache.clear();
         model.next_logits(prompt, cache);
       });
     } else if (task == "generate") {
-      time_task(task, seconds,
-                [&] { model.generate(tokens(1), {.max_new_tokens = 64, .top_k = 1}, rng); });
+      time_task<B>(task, seconds,
+                   [&] { model.generate(tokens(1), {.max_new_tokens = 64, .top_k = 1}, rng); });
     } else {
       const hx::Tensor<B, std::int32_t> ids({2, 512}, tokens(1024));
       std::optional<hx::SGD> optimizer;
       if (task == "step") optimizer.emplace(model, hx::SGDOptions{.lr = 1e-6});
       hx::GrowingTape<B> tape;
-      time_task(task, seconds, [&] {
+      time_task<B>(task, seconds, [&] {
         tape.clear();
         hx::for_each_parameter(model,
                                [](auto /*name*/, auto& parameter) { parameter.zero_grad(); });
@@ -62,6 +62,7 @@ void measure(const std::string& folder, const std::vector<std::string>& tasks, d
 
 /// Replaces the ids in a .npy file by their logits.
 void write_logits(const std::string& folder, const std::string& file) {
+  using B = hx::EigenCpu;
   hx::save_npy(file, hx::load_decoder<B, float>(folder)(hx::read_ids<B>(file)).logits);
 }
 
@@ -71,28 +72,18 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
   CLI::App app(
       "Seconds to read 512 tokens, to generate 64, and for a gradient or a step on 2 x 512.");
   std::string folder;
-  std::string dtype = "fp32";
+  example::Target target;
   std::vector<std::string> tasks{"prompt", "generate", "step"};
   double seconds = 4;
   std::string logits;
   app.add_option("--model", folder, "A Hugging Face folder")->required();
-  app.add_option("--dtype", dtype)->check(CLI::IsMember({"fp32", "bf16"}));
+  target.add_flags(app);
   app.add_option("--tasks", tasks)
       ->check(CLI::IsMember({"prompt", "generate", "gradient", "step"}));
   app.add_option("--seconds", seconds, "For each task")->check(CLI::PositiveNumber);
   app.add_option("--logits", logits, "Time nothing: turn the ids in this .npy file into logits");
-  CLI11_PARSE(app, argc, argv);
-  try {
-    if (!logits.empty()) {
-      write_logits(folder, logits);
-    } else if (dtype == "fp32") {
-      measure<float>(folder, tasks, seconds);
-    } else {
-      measure<hx::bfloat16>(folder, tasks, seconds);
-    }
-  } catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
-    return 1;
-  }
-  return 0;
+  return example::run(app, argc, argv, [&] {
+    if (!logits.empty()) return write_logits(folder, logits);
+    target.dispatch([&]<class B, class T>() { measure<B, T>(folder, tasks, seconds); });
+  });
 }

@@ -12,5 +12,6 @@ NB_MODULE(_engine_cuda, engine) {
     hx::set_cuda_device(index);
     bindings::gpu_index = index;
   });
+  engine.def("release_memory", hx::release_cuda_memory);
   bindings::bind_layer<hx::CublasGpu>(engine);
 }

@@ -108,6 +108,14 @@ inline void block_change(const SharedBlock<Cpu>& shared, const Array& x, const A
   view(out).assign(std::span(result.data(), static_cast<std::size_t>(result.size())));
 }
 
+/// Returns whether they were in use before.
+inline bool use_bf16_products(bool wanted) {
+  thread_local std::optional<hx::Bf16Products> scope;
+  const bool before = hx::Bf16Products::active();
+  scope.emplace(wanted);
+  return before;
+}
+
 inline void bind_kernels(nb::module_& module) {
   using nb::arg;
   module.def("multiply", multiply, arg("a"), arg("b"), arg("bias").none(), arg("out").noconvert());
@@ -115,6 +123,8 @@ inline void bind_kernels(nb::module_& module) {
   module.def("attention_gradients", attention_gradients);
   module.def("generated", generated);
   module.def("generated_gradients", generated_gradients);
+  module.def("use_bf16_products", use_bf16_products);
+  module.def("instruction_set", [] { return std::string(hx::to_string(hx::cpu_isa())); });
   module.def("total_memory", Cpu::total_memory);
   nb::class_<SharedBlock<Cpu>>(module, "Block")
       .def(nb::init<nb::handle, ArraysOn<Cpu>>())

@@ -1,5 +1,6 @@
 """Tiny random models of each layout, and a text to run them on. Nothing is downloaded."""
 
+import os
 import random
 from unittest import mock
 
@@ -22,6 +23,18 @@ def _modules_cache(tmp_path_factory):
         patch.setenv("HF_MODULES_CACHE", folder)
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", folder)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_users_cache(tmp_path_factory):
+    """For what modules' fixtures run."""
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(autouse=True)

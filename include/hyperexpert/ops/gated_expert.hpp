@@ -14,6 +14,8 @@
 //
 // With `top_k`, each of these runs over a token's chosen codes alone.
 
+#include <array>
+
 #include "hyperexpert/ops/generated_expert.hpp"
 #include "hyperexpert/ops/top_codes.hpp"
 
@@ -52,6 +54,44 @@ struct GateGradient {
   }
 };
 
+/// y = base + the sum of `parts` arrays.
+template <class T>
+struct SumParts {
+  Index parts;
+  Index size;
+  const Wide<T>* terms;  // [parts, size]
+  const T* base;         // optional
+  T* y;
+
+  HX_KERNEL void operator()(Index i) const {
+    Wide<T> sum = base != nullptr ? widen(base[i]) : 0;
+    for (Index part = 0; part < parts; ++part) sum += terms[part * size + i];
+    y[i] = static_cast<T>(sum);
+  }
+};
+
+/// Product 2 for one token, in r parts. A CPU's threads then each stream whole rows of V, where
+/// they would otherwise share every row.
+template <class B, class T>
+void multiply_in_parts(Recorder<B>& tape, const Product<T>& whole, Index r) {
+  constexpr Index most = 8;
+  const Index parts = r <= most ? r : 1;
+  const Index depth = whole.k / parts;
+  auto* terms = workspace<Wide<T>>(tape, parts * whole.n);
+  std::array<Product<T, Wide<T>>, most> list{};
+  for (Index j = 0; j < parts; ++j) {
+    list[static_cast<std::size_t>(j)] = {1,
+                                         whole.n,
+                                         depth,
+                                         matrix(whole.a.data + j * depth, depth),
+                                         matrix(whole.b.data + j * depth * whole.n, whole.n),
+                                         terms + j * whole.n,
+                                         whole.n};
+  }
+  run<B>(Products<T, Wide<T>>{{list.data(), static_cast<std::size_t>(parts)}});
+  for_each_element<B>(whole.n, SumParts<T>{parts, whole.n, terms, whole.addend, whole.c});
+}
+
 /// With all codes, the products are plain ones.
 template <class B, class T>
 Variable<B, T> gated_by_all(Recorder<B>& tape, const Variable<B, T>& x, const Variable<B, T>& z,
@@ -74,8 +114,19 @@ Variable<B, T> gated_by_all(Recorder<B>& tape, const Variable<B, T>& x, const Va
     const Scope<B> scratch(tape);
     T* gated = workspace<T>(tape, tokens * rc);
     gate(p, gated);
-    multiply_matrices<B>(Product<T>{tokens, d, rc, matrix<T>(gated, rc), matrix(v.data(), d),
-                                    y.mutable_data(), d, base.has_value() ? base.data() : nullptr});
+    const Product<T> with_v{tokens,
+                            d,
+                            rc,
+                            matrix<T>(gated, rc),
+                            matrix(v.data(), d),
+                            y.mutable_data(),
+                            d,
+                            base.has_value() ? base.data() : nullptr};
+    if (B::is_host && tokens == 1) {
+      multiply_in_parts(tape, with_v, r);
+    } else {
+      multiply_matrices<B>(with_v);
+    }
   }
   tape.record("gated_expert", y, [=, &tape](const T* dy) {
     pass_gradient(base, dy);

@@ -1,21 +1,22 @@
 """Mixes the user's text with the teacher's own, and holds some of each kind out."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..models.weights import read_block
 from ..runtime.families import decoder_layers
 from .duplicates import distinct_windows
-from .windows import batches_of, count_tokens, windows_of
+from .examples import Batch, Example, batched, count_tokens, plain_examples
+from .windows import windows_of
 from .writing import Writer
 
 HELD_OUT_EVERY = 24
-CHAT_SHARE = 0.2  # Of all tokens, where the model has a chat template.
+CHAT_SHARE = 0.3  # Of all tokens, where the model has a chat template.
+FACT_SHARE = 0.5  # Of those.
 LEAST_TO_FIT, LEAST_TO_JUDGE, JUDGED_TOKENS = 64, 2048, 4096
 TOKENS_PER_NEURON, DEFAULT_TOKENS_RANGE = 128, (4096, 131_072)
 NARROW_MLP, MOST_WRITTEN_FOR_NARROW = 2048, 65_536
@@ -23,10 +24,10 @@ NARROW_MLP, MOST_WRITTEN_FOR_NARROW = 2048, 65_536
 
 @dataclass(frozen=True)
 class Calibration:
-    """Batches of ids [sequences, time]. Any prefix of `training` has all kinds of text."""
+    """Any number of the first `training` batches has all kinds of text."""
 
-    training: list[Tensor]
-    held_out: list[Tensor]
+    training: list[Batch]
+    held_out: list[Batch]
     user_batches: int = 0  # So many of the first held-out batches are of the user's text.
 
 
@@ -53,28 +54,28 @@ def gather(
 
     With `to_judge`, a decision rests on the user's held-out text, so more of it is held out.
     """
-    users, held_share, limit = list[Tensor](), 1 / HELD_OUT_EVERY, round(tokens * (1 - own_share))
+    users, held_share = list[list[Example]](), 1 / HELD_OUT_EVERY
+    limit = round(tokens * (1 - own_share))
     if documents:
         wanted = limit + JUDGED_TOKENS if to_judge else limit
         windows = windows_of(documents, writer.tokenizer, writer.model.config, wanted)
-        users, distinct = distinct_windows(windows)
+        windows, distinct = distinct_windows(windows)
+        users = [*map(plain_examples, windows)]
+    found = sum(map(count_tokens, users))
     if documents and to_judge:
         if distinct < LEAST_TO_JUDGE:
             raise ValueError(
                 f"too little text to tell whether `max_kl` holds: without duplicates it has about "
                 f"{distinct:,} tokens, and needs {LEAST_TO_JUDGE:,}. Give more, or use `keep`"
             )
-        found = count_tokens(users)
         held_share = min(JUDGED_TOKENS, max(found // 3, found - limit)) / found
     parts = [_split(group, held_share, writer.seed) for group in users]
     user_batches = sum(len(held_out) for _, held_out in parts)
     if own_share > 0 or not documents:
-        own = tokens - min(count_tokens(users), limit)
-        written = writer.write(*plain_and_chat(writer, own, tokens))
+        written = own_text(writer, tokens - min(found, limit), tokens)
         parts += [_split(group, 1 / HELD_OUT_EVERY, writer.seed) for group in written]
 
-    placed = [((i + 0.5) / len(part), batch) for part, _ in parts for i, batch in enumerate(part)]
-    training = [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]
+    training = interleaved([batches for batches, _ in parts])
     held_out = [batch for _, batches in parts for batch in batches]
     if not held_out or count_tokens(training) < LEAST_TO_FIT:
         raise ValueError(
@@ -85,14 +86,28 @@ def gather(
     return Calibration(training, held_out, user_batches)
 
 
-def plain_and_chat(writer: Writer, own: int, tokens: int) -> tuple[int, int]:
-    """How to share the `own` tokens that the teacher writes, of so many in all."""
+def own_text(writer: Writer, own: int, tokens: int) -> list[list[Example]]:
+    """Each kind of text that the teacher writes: `own` tokens, of so many in all."""
     chat = min(round(CHAT_SHARE * tokens), own * 2 // 3) if writer.tokenizer.chat_template else 0
-    return own - chat, chat
+    facts = round(FACT_SHARE * chat)
+    return [*writer.plain(own - chat), writer.chats(chat - facts), writer.facts(facts)]
 
 
-def _split(windows: Tensor, held_share: float, seed: int) -> tuple[list[Tensor], list[Tensor]]:
+def interleaved(parts: Sequence[Sequence[Batch]]) -> list[Batch]:
+    """Each part's batches, spread evenly among the others'."""
+    placed = [((i + 0.5) / len(part), batch) for part in parts for i, batch in enumerate(part)]
+    return [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]
+
+
+def shuffled_batches(examples: Sequence[Example], seed: int) -> list[Batch]:
+    batches = batched(examples)
+    return random.Random(seed).sample(batches, len(batches))
+
+
+def _split(
+    examples: list[Example], held_share: float, seed: int
+) -> tuple[list[Batch], list[Batch]]:
     """Batches to train on, and batches to hold out."""
-    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))
-    held = min(ceil(len(windows) * held_share - 1e-9), max(len(windows) - 1, 0))
-    return batches_of(windows[order[held:]]), batches_of(windows[order[:held]])
+    mixed = random.Random(seed).sample(examples, len(examples))
+    held = min(ceil(len(mixed) * held_share - 1e-9), max(len(mixed) - 1, 0))
+    return shuffled_batches(mixed[held:], seed), batched(mixed[:held])

@@ -1,4 +1,4 @@
-"""Reads users' files as documents. `_documents` has a branch for each format.
+"""Reads users' files as documents. `read_file` has a branch for each format.
 
 All of the text is read once, as a stream, and only a sample as large as the job can use is kept.
 """
@@ -15,13 +15,14 @@ import lzma
 import random
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ijson
 from jinja2 import TemplateError
@@ -36,7 +37,7 @@ LARGEST_JSON_VALUE = 5_000_000  # Bytes. Parsed, it takes ten times as many.
 PASSAGE = 16_384  # Characters that are kept or dropped together.
 CHARACTERS_PER_TOKEN, LEAST_SAMPLE = 8, 1 << 22  # Generous: English has about 4.
 
-Document = Iterable[str]  # In pieces.
+T = TypeVar("T")
 
 
 @dataclass
@@ -77,20 +78,17 @@ def read_text(
     text, digest, draws, skipped = Text(), hashlib.sha256(b'["'), random.Random(0), list[str]()
     kept: list[tuple[float, int, bool, str]] = []  # A heap: the first to be dropped is on top.
     room = max(CHARACTERS_PER_TOKEN * tokens, LEAST_SAMPLE)
-    read = partial(_documents, tokenizer=tokenizer, text_field=text_field)
-    for document in (d for file in _text_files(paths, read, skipped) for d in read(file)):
-        for number, passage in enumerate(document):
-            # The digest is that of json.dumps(all the documents).
-            digest.update(b'", "' * (number == 0 < text.characters))
-            digest.update(json.dumps(passage)[1:-1].encode())
-            rank = -text.characters if from_start else draws.random()
-            heapq.heappush(kept, (rank, text.characters, number == 0, passage))
-            text.characters, room = text.characters + len(passage), room - len(passage)
-            while room + len(kept[0][3]) <= 0:
-                room += len(heapq.heappop(kept)[3])
-    note = (
-        f"skipped {len(skipped)} files that are not text, such as: {skipped[0]}" if skipped else ""
-    )
+    read = partial(_passages, tokenizer=tokenizer, text_field=text_field)
+    for number, passage in chain.from_iterable(map(read, text_files(paths, read, skipped))):
+        # The digest is that of json.dumps(all the documents).
+        digest.update(b'", "' * (number == 0 < text.characters))
+        digest.update(json.dumps(passage)[1:-1].encode())
+        rank = -text.characters if from_start else draws.random()
+        heapq.heappush(kept, (rank, text.characters, number == 0, passage))
+        text.characters, room = text.characters + len(passage), room - len(passage)
+        while room + len(kept[0][3]) <= 0:
+            room += len(heapq.heappop(kept)[3])
+    note = skipped_note(skipped, "text")
     if paths and not any(passage.strip() for *_, passage in kept):
         raise ValueError(f"there is no text in {', '.join(map(str, paths))}. {note}".strip(". "))
     if note:
@@ -101,8 +99,8 @@ def read_text(
     return text
 
 
-def _text_files(
-    paths: Sequence[str | Path], read: Callable[[Path], Iterator[Document]], skipped: list[str]
+def text_files(
+    paths: Sequence[str | Path], read: Callable[[Path], Iterable[object]], skipped: list[str]
 ) -> Iterator[Path]:
     """A file that is named must be text. In a folder, others are noted in `skipped`."""
     seen = set[Path]()  # Links may lead anywhere, also back to the root.
@@ -127,12 +125,11 @@ def _text_files(
         yield from within(path) if path.is_dir() else [path]
 
 
-def _why_not_text(path: Path, read: Callable[[Path], Iterator[Document]]) -> str | None:
+def _why_not_text(path: Path, read: Callable[[Path], Iterable[object]]) -> str | None:
     """A data set is judged by its first record, so that a fault in a later one is an error."""
     is_data_set = _format_of(path) in (*JSON_LINES, ".parquet")
     try:
-        for document in islice(read(path), 1 if is_data_set else None):
-            sum(map(len, document))
+        deque(islice(read(path), 1 if is_data_set else None), maxlen=0)
     except ValueError as error:
         if is_data_set and not isinstance(error, NotTextError):
             raise
@@ -140,30 +137,69 @@ def _why_not_text(path: Path, read: Callable[[Path], Iterator[Document]]) -> str
     return None
 
 
+def skipped_note(skipped: Sequence[str], kind: str) -> str:
+    if not skipped:
+        return ""
+    return f"skipped {len(skipped)} files that are not {kind}, such as: {skipped[0]}"
+
+
 def _format_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
 
 
-def _documents(
+def _passages(
     path: Path, tokenizer: PreTrainedTokenizerBase, text_field: str | None
-) -> Iterator[Document]:
-    """Where the name does not tell, as a pipe's does not, the first bytes tell JSON from text."""
-    suffix, to_text = _format_of(path), partial(document_of, tokenizer=tokenizer, field=text_field)
+) -> Iterator[tuple[int, str]]:
+    """Each with its number within its document."""
+
+    def of_record(record: Any) -> Iterable[tuple[int, str]]:
+        text = checked(document_of(record, tokenizer, text_field))
+        return enumerate(text[at : at + PASSAGE] for at in range(0, len(text), PASSAGE))
+
+    return read_file(path, of_record, enumerate, text_field, tables=bool(text_field))
+
+
+def checked(text: str) -> str:
+    if b"\0" in text.encode():  # Which also refuses half a surrogate pair.
+        raise ValueError("its text has a NUL, so it was probably decoded wrongly")
+    return text
+
+
+def read_file(
+    path: Path,
+    of_record: Callable[[Any], Iterable[T]],
+    of_text: Callable[[Iterator[str]], Iterable[T]],
+    field: str | None,
+    *,
+    tables: bool,
+) -> Iterator[T]:
+    """What the first function makes of each record or, in a plain file, the second of its passages.
+
+    Where the name does not tell, as a pipe's does not, the first bytes tell JSON from text.
+    """
+    suffix = _format_of(path)
     with OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream, _unpacking(path):
         if stream.peek(3).startswith(codecs.BOM_UTF8):
             stream.read(3)
         start, lines = stream.peek(1).lstrip(), _decoded(path, stream, io.TextIOWrapper.readline)
         if suffix == ".parquet":
-            yield from _records(path, "row", _parquet_rows(path, stream, text_field), to_text)
+            yield from _records(path, "row", _parquet_rows(path, stream, field), of_record)
         elif suffix in JSON_LINES:
-            yield from _records(path, "line", lines, lambda s: s.strip() and to_text(json.loads(s)))
-        elif suffix in TABLES and text_field:
-            yield from _records(path, "row", csv.DictReader(lines, dialect=TABLES[suffix]), to_text)
+            yield from _records(
+                path,
+                "line",
+                lines,
+                lambda line: of_record(json.loads(line)) if line.strip() else (),
+            )
+        elif suffix in TABLES and tables:
+            yield from _records(
+                path, "row", csv.DictReader(lines, dialect=TABLES[suffix]), of_record
+            )
         elif suffix == ".json" or (suffix != ".txt" and re.match(rb'(\[\s*)?{\s*"', start)):
             values = _json_values(path, stream, "item" if start.startswith(b"[") else "")
-            yield from _records(path, "record", values, to_text)
+            yield from _records(path, "record", values, of_record)
         else:
-            yield _decoded(path, stream, lambda text: text.read(PASSAGE))
+            yield from of_text(_decoded(path, stream, lambda text: text.read(PASSAGE)))
 
 
 def _json_values(path: Path, stream: Any, prefix: str) -> Iterator[Any]:
@@ -218,18 +254,14 @@ def _decoded(path: Path, stream: Any, read: Callable[[io.TextIOWrapper], str]) -
 
 
 def _records(
-    path: Path, unit: str, records: Iterable[Any], to_text: Callable[[Any], str]
-) -> Iterator[Document]:
+    path: Path, unit: str, records: Iterable[Any], of_record: Callable[[Any], Iterable[T]]
+) -> Iterator[T]:
     for number, record in enumerate(records, 1):
         try:
-            text = to_text(record)
-            if b"\0" in text.encode():  # Which also refuses half a surrogate pair.
-                raise ValueError("its text has a NUL, so it was probably decoded wrongly")
+            yield from of_record(record)
         except json.JSONDecodeError as error:
             cause = f"{error.msg} at column {error.colno}; each line must be one JSON object"
             raise ValueError(f"{path}, {unit} {number}: {cause}") from error
         except (ValueError, TypeError, KeyError, AttributeError, TemplateError) as error:
             kind = NotTextError if isinstance(error, NotTextError) else ValueError
             raise kind(f"{path}, {unit} {number}: {error}") from error
-        if text:
-            yield [text[at : at + PASSAGE] for at in range(0, len(text), PASSAGE)]

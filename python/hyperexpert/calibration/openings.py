@@ -104,6 +104,18 @@ QUESTIONS = (
     "Hello! Can you help me with {field}?",
 )
 
+# The teacher completes a question that has a short answer. Nothing here names a subject's facts.
+QUIZZES = (
+    "General knowledge quiz: {field}\n\n{n}. ",
+    "Easy trivia questions and answers about {word}\n\nQ: ",
+    "A pub quiz on {Name} and {field}\n\nQuestion {n}: ",
+    "Flash cards for school: {field}, {word}\n\nFront: ",
+)
+STEMS = (
+    *("What is the", "What is the", "What", "Which", "Which", "Who", "Who was the"),
+    *("Where", "When", "In which", "How many", "What do", "What is the name of the"),
+)
+
 FIELDS = re.findall(
     r"\w+",
     """architecture art astronomy biology chemistry computing cooking economics engineering farming
@@ -112,23 +124,33 @@ FIELDS = re.findall(
 )
 
 
+def pieces_of(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Each token's text. It follows another, since some tokenizers drop a text's first space."""
+    first = tokenizer.encode("a", add_special_tokens=False)[-1:]
+    pairs = [first, *([*first, number] for number in range(len(tokenizer)))]
+    lead, *texts = tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
+    return [text.removeprefix(lead) for text in texts]
+
+
 class Openings:
     """An endless supply of openings, which the seed decides."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
         self.random = random.Random(seed)
-        tokens = [[number] for number in range(len(tokenizer))]
-        decoded = tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False)
-        pieces = [piece.strip() for piece in decoded]
+        pieces = [piece.strip() for piece in pieces_of(tokenizer)]
         self.words = [piece for piece in pieces if re.fullmatch(r"[a-z]{4,}", piece)] or FIELDS
         self.names = [piece for piece in pieces if re.fullmatch(r"[A-Z][a-z]{2,}", piece)] or FIELDS
 
-    def plain(self) -> str:
-        styles = [style for kind in PLAIN.values() for style in kind]
+    def plain(self, kind: str | None = None) -> str:
+        styles = PLAIN[kind] if kind else [style for own in PLAIN.values() for style in own]
         return self.random.choice(styles).format_map(self)
 
     def question(self) -> str:
         return self.random.choice(QUESTIONS).format_map(self)
+
+    def quiz(self) -> tuple[str, str]:
+        """A heading, and a question's first words."""
+        return self.random.choice(QUIZZES).format_map(self), self.random.choice(STEMS)
 
     def __getitem__(self, blank: str) -> object:
         """A fresh value for one blank of a template."""

@@ -1,7 +1,9 @@
-"""Turns one record of a data set into a document, through the chat template if it is a chat."""
+"""Turns one record of a data set into a document, or into a prompt with its answer. A chat goes
+through the chat template."""
 
 import json
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -39,6 +41,49 @@ def document_of(record: Any, tokenizer: PreTrainedTokenizerBase, field: str | No
         return ""
     wanted = f'"{field}"' if field else '"text" or a list "messages", unless `text_field` names one'
     raise NotTextError(f"it needs a string {wanted}: {_shown(record)}")
+
+
+def prompt_of(
+    record: Any, tokenizer: PreTrainedTokenizerBase, field: str | None
+) -> tuple[str, str | None, bool]:
+    """The prompt, its answer if it has one, and whether it is a chat. A string stays as it is."""
+    if isinstance(record, str):
+        return record, None, False
+    if not isinstance(record, dict):
+        raise NotTextError(f"it must be a JSON object, but is {_shown(record)}")
+    names = [field] if field else [*CHAT_FIELDS, "prompt", "instruction", "text"]
+    answer = record.get("completion") or record.get("output") or None
+    for name in names:
+        if turns := _turns(value := record.get(name)):
+            return *_chat_prompt([*map(_message, turns + _turns(answer))], record, tokenizer), True
+        if isinstance(value, str) and value and (field or name not in CHAT_FIELDS):
+            if not isinstance(answer, str | None):
+                raise ValueError(f"its answer must be a string, but is {_shown(answer)}")
+            if name != "instruction":
+                return value, answer, False
+            turns = _question_and_answer(record | {"output": answer or ""})
+            if tokenizer.chat_template:
+                return *_chat_prompt(turns, record, tokenizer), True
+            return turns[0]["content"] + "\n\n", answer, False
+    cells = [record[name] for name in names if name in record]
+    if cells and all(cell in (None, [], "") for cell in cells):
+        return "", None, False
+    wanted = f'"{field}"' if field else '"prompt" or a list "messages"'
+    raise NotTextError(f"it needs a string {wanted}: {_shown(record)}")
+
+
+def _chat_prompt(
+    turns: list[Message], record: dict[str, Any], tokenizer: PreTrainedTokenizerBase
+) -> tuple[str, str | None]:
+    """A last turn of the assistant's is the answer."""
+    last = turns.pop() if turns[-1]["role"] == "assistant" else None
+    if not turns:
+        raise ValueError("it has an answer, but no prompt")
+    prompt = _chat(deepcopy(turns), record, tokenizer, to_answer=True)
+    if not (last and (last["content"] or last.get("tool_calls"))):
+        return prompt, None
+    whole = _chat([*turns, last], record, tokenizer)
+    return prompt, whole.removeprefix(prompt) if whole.startswith(prompt) else last["content"]
 
 
 def _shown(value: Any) -> str:
@@ -85,7 +130,13 @@ def _message(turn: Any) -> Message:
     return given | {"role": ROLES.get(role, role), "content": content}
 
 
-def _chat(turns: list[Message], record: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> str:
+def _chat(
+    turns: list[Message],
+    record: dict[str, Any],
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    to_answer: bool = False,
+) -> str:
     if not tokenizer.chat_template:
         raise ValueError('it is a chat, but the model has no chat template: give "text"')
     tools = _parsed(record.get("tools")) or None
@@ -93,7 +144,11 @@ def _chat(turns: list[Message], record: dict[str, Any], tokenizer: PreTrainedTok
         turns = [{"role": "system", "content": record["system"]}, *turns]
 
     def rendered(messages: list[Message]) -> str:
-        return str(tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
+        return str(
+            tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=to_answer
+            )
+        )
 
     # A template silently leaves out what it does not know, so see where marked turns go.
     marks = [f"\ue000{number}\ue000" for number in range(len(turns))]

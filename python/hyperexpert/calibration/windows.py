@@ -11,19 +11,10 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..runtime.families import family_of
 
-DEFAULT_CONTEXT, BATCH_TOKENS = 512, 1024
+DEFAULT_CONTEXT = 512
 PIECE = 1 << 16  # Characters at once: a tokenizer takes hundreds of bytes for each token.
 WORD = re.compile(r"(?<=\S) (?=\w)")
 WHOLE_UP_TO = 8  # Times the limit: a text up to so long is tokenized whole to spread windows.
-
-
-def count_tokens(batches: Sequence[Tensor]) -> int:
-    return sum(batch.numel() for batch in batches)
-
-
-def batches_of(windows: Tensor) -> list[Tensor]:
-    rows = max(BATCH_TOKENS // max(windows.shape[1], 1), 1)
-    return [batch for batch in torch.split(windows, rows) if batch.numel() > 1]
 
 
 def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[int]:

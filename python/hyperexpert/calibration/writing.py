@@ -1,51 +1,44 @@
 """The teacher writes its own calibration data (Williams, Chrysostomou and Aletras, 2025)."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
-from itertools import takewhile
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from math import ceil
-from operator import eq
 from typing import Protocol
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..models.check import check_family
 from ..models.offloading import offload_folder
 from ..models.running import blocks_on_engine
 from ..runtime.families import decoder_layers
+from .examples import Example, common_length, plain_examples
+from .kv_caches import kv_bytes, shares_prefixes
 from .layouts import laid_out
 from .openings import Openings
-from .sampling import continuations
+from .sampling import UNWRITTEN, Continuations, Style
 from .windows import context_for, start_tokens, token_sequences, tokenize, windows_of
 
 SAMPLE_LENGTH, CHAT_LENGTH = 128, 192
-AFTER_PROMPT = 120  # The least tokens for a question and its answer.
+CHAT_ANSWER, FACT_ANSWER, QUIZ_QUESTION = 128, 24, 20  # The most tokens in each.
+USUAL_CHAT, USUAL_FACT = 120, 32  # Tokens after the system prompt.
 KV_BYTES, MOST_SEQUENCES = 1 << 30, 256  # For one batch of samples.
 
 Tensors = dict[str, Tensor]
 
 
-class Job(Protocol):
+class Space(Protocol):
     """What writing needs of the pipeline's Workspace, which explains them."""
 
     def stage(self, name: str, total: float) -> AbstractContextManager[Callable[..., object]]: ...
-    def cached(self, name: str, make: Callable[[], Tensors]) -> Tensors: ...
+    def cached(self, name: str, make: Callable[[], Tensors], key: object = None) -> Tensors: ...
     def by_rows(self, make: Callable[[slice], Tensor]) -> Tensor: ...
-
-
-def kv_bytes(model: PreTrainedModel, length: int) -> int:
-    """About the size of one sequence's keys and values. Gemma 4's layers differ in their heads."""
-    values = 0
-    for layer in model.config.get_text_config().per_layer_config:
-        heads = layer.num_attention_heads
-        width = max(getattr(layer, "head_dim", None) or 0, layer.hidden_size // heads)
-        values += 2 * width * (getattr(layer, "num_key_value_heads", None) or heads)
-    return int(values * length * model.dtype.itemsize)
 
 
 def sequences_at_once(model: PreTrainedModel, length: int, *, on_disk: bool) -> int:
@@ -64,50 +57,96 @@ class Writer:
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         seed: int,
-        job: Job,
+        space: Space,
         context: int | None = None,
+        *,
+        keep_hidden: bool = False,
     ) -> None:
-        """With a `context`, its windows have that length, and otherwise several."""
-        self.model, self.tokenizer, self.seed, self.job = model, tokenizer, seed, job
-        self.openings, self.context = Openings(tokenizer, seed), context
+        """With a `context`, its windows have that length, and otherwise several. With
+        `keep_hidden`, which is for one process, examples that stay as written have their `hidden`.
+        """
+        self.model, self.tokenizer, self.seed, self.space = model, tokenizer, seed, space
+        self.context, self.keep_hidden = context, keep_hidden
+        self.longest = context_for(model.config, context)
         self.start = start_tokens(tokenizer, model.config)
 
-    def write(self, plain: int, chat: int) -> list[Tensor]:
-        """Groups of windows with about so many tokens of each kind."""
-        length = min(SAMPLE_LENGTH, context_for(self.model.config, None))
-        openings = [self._plain_opening() for _ in range(ceil(plain / length))]
-        questions, chat_length = self._chat_openings(chat) if chat else ([], 1)
-        steps = len(openings) * (length - 1) + len(questions) * (chat_length - 1)
-        with self.job.stage("writing text", steps) as advance:
-            special = self.tokenizer.all_special_ids
-            samples = self._sample("plain", openings, length, (0.85, 1.15), special, advance)
-            chats = self._sample("chat", questions, chat_length, (0.6, 1.0), [], advance)
-        pick = random.Random(self.seed)
-        rows = samples[:, len(self.start) :].tolist()
-        texts = (self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in rows)
-        document = "\n".join(laid_out(str(text), pick) for text in texts)
+    @cached_property
+    def openings(self) -> Openings:
+        return Openings(self.tokenizer, self.seed)
+
+    @cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end an answer."""
+        own = self.model.generation_config.eos_token_id
+        found = [*(own if isinstance(own, list) else [own]), self.tokenizer.eos_token_id]
+        return sorted({token for token in found if token is not None})
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def plain(self, tokens: int) -> list[list[Example]]:
+        """Groups of examples, with about so many tokens in all."""
+        count = ceil(tokens / min(SAMPLE_LENGTH, self.longest))
+        samples = self.samples("plain", [self.openings.plain() for _ in range(count)])
+        pick, as_written, texts = random.Random(self.seed), [], []
+        for sample in samples:
+            text = self.decode(sample.ids[len(self.start) :])
+            if (changed := laid_out(text, pick)) == text and self.keep_hidden:
+                as_written.append(sample)
+            else:
+                texts.append(changed)
+        given = ["\n".join(texts)], self.tokenizer, self.model.config
         if self.context is None:
-            return [*windows_of([document], self.tokenizer, self.model.config), chats]
-        windows, rest = token_sequences([document], self.tokenizer, self.model.config, self.context)
-        return [windows, rest[None], chats]
+            return [*map(plain_examples, windows_of(*given)), as_written]
+        windows, rest = token_sequences(*given, self.context)
+        return [plain_examples(windows, rest[None])]
 
-    def _plain_opening(self) -> list[int]:
-        return self.start + tokenize(self.tokenizer, self.openings.plain())
+    def samples(
+        self, name: str, openings: Sequence[str], length: int = SAMPLE_LENGTH
+    ) -> list[Example]:
+        """Texts of one length. All their predictions count, also those within the openings."""
+        special = self.tokenizer.all_special_ids
+        style = Style(min(length, self.longest), temperatures=(0.85, 1.15), banned=special)
+        ids = [self.start + tokenize(self.tokenizer, opening) for opening in openings]
+        return self.continued(name, ids, style, score_openings=True)
 
-    def _chat_openings(self, tokens: int) -> tuple[list[list[int]], int]:
-        """And the chats' length. A long default system prompt makes them longer or, where the
-        context is too short for that, loses its beginning."""
-        one, other = (self._chat_opening(question) for question in ("a", "b"))
-        prompt = len(list(takewhile(bool, map(eq, one, other))))
-        context = context_for(self.model.config, self.context)
-        length = min(max(CHAT_LENGTH, prompt + AFTER_PROMPT), context)
-        first = len(self.start) + max(prompt - max(length - AFTER_PROMPT, length // 2), 0)
-        questions = (
-            self.openings.question() for _ in range(ceil(tokens / min(length, CHAT_LENGTH)))
-        )
-        return [self.start + self._chat_opening(question)[first:] for question in questions], length
+    def chats(self, tokens: int) -> list[Example]:
+        questions = [self.openings.question() for _ in range(self._count(tokens, USUAL_CHAT))]
+        return self.answers("chats", questions, CHAT_ANSWER, (0.6, 1.0))
 
-    def _chat_opening(self, question: str) -> list[int]:
+    def facts(self, tokens: int) -> list[Example]:
+        """Short answers to quiz questions, which the teacher also makes up."""
+        quizzes = [self.openings.quiz() for _ in range(self._count(tokens, USUAL_FACT))]
+        ids = [self._fitting(tokenize(self.tokenizer, "".join(quiz))) for quiz in quizzes]
+        special = self.tokenizer.all_special_ids
+        style = Style(self.longest, QUIZ_QUESTION, (0.7, 1.0), special, stop_text="?")
+        written = zip(quizzes, self.continued("quiz", ids, style), strict=True)
+        questions = (stem + self.decode(e.ids[e.answer :]) for (_, stem), e in written)
+        distinct = list(dict.fromkeys(question.strip().split("\n")[0] for question in questions))
+        return self.answers("facts", distinct, FACT_ANSWER, (0.2, 0.6))
+
+    def answers(
+        self,
+        name: str,
+        questions: Sequence[str],
+        most: int,
+        temperatures: tuple[float, float] = (0, 0),
+    ) -> list[Example]:
+        prompts = [self._fitting(self._prompt(question)) for question in questions]
+        style = Style(self.longest, most, temperatures, stops=self.stops)
+        examples = self.continued(name, prompts, style)
+        shared = self.shared_length([example.ids[: example.answer] for example in examples])
+        return [replace(example, shared=shared) for example in examples]
+
+    def shared_length(self, prompts: Sequence[list[int]]) -> int:
+        return common_length(prompts) if prompts and shares_prefixes(self.model) else 0
+
+    def _count(self, tokens: int, usual: int) -> int:
+        return ceil(tokens / min(usual, self.longest))
+
+    def _prompt(self, question: str) -> list[int]:
+        if not self.tokenizer.chat_template:
+            return tokenize(self.tokenizer, f"Question: {question}\nAnswer:")
         messages = [{"role": "user", "content": question}]
         try:
             text = self.tokenizer.apply_chat_template(
@@ -115,38 +154,73 @@ class Writer:
             )
         except TemplateError as error:
             raise ValueError(f"the chat template fails on a user's question: {error}") from error
-        ids = tokenize(self.tokenizer, str(text))
-        return ids if ids[: len(self.start)] == self.start else self.start + ids
+        return tokenize(self.tokenizer, str(text))
 
-    def _sample(
+    def _fitting(self, prompt: list[int]) -> list[int]:
+        """With the start tokens. Where it would leave too little room, it loses its beginning."""
+        own = prompt[len(self.start) :] if prompt[: len(self.start)] == self.start else prompt
+        room = max(self.longest - CHAT_ANSWER, self.longest // 2) - len(self.start)
+        return self.start + own[len(own) - min(room, len(own)) :]
+
+    def continued(
         self,
-        kind: str,
-        openings: list[list[int]],
-        length: int,
-        temperatures: tuple[float, float],
-        banned: list[int],
-        advance: Callable[[int], object],
-    ) -> Tensor:
-        vocabulary = self.model.config.get_text_config().vocab_size
-        banned = [i for i in banned if i < vocabulary] + [*range(len(self.tokenizer), vocabulary)]
-        model, depth = self.model, len(decoder_layers(self.model))
-        on_disk = offload_folder(model) is not None
-        count = ceil(len(openings) / sequences_at_once(model, length, on_disk=on_disk))
-
-        def make(number: int) -> Tensors:
-            own, draws = openings[number::count], torch.Generator().manual_seed(self.seed + number)
-            heat, step = torch.linspace(*temperatures, len(own)), partial(advance, len(own))
-            check_family(model, torch.tensor([own[0][:length]]))
-            write = partial(continuations, model, own, length, heat, banned, draws, step)
-            with blocks_on_engine(model, range(depth)):
-                return {"ids": self.job.by_rows(write)}
-
-        def make_all() -> Tensors:
-            done = (
-                self.job.cached(f"{kind}_{n}_of_{count}", partial(make, n)) for n in range(count)
-            )
-            return {"ids": torch.cat([batch["ids"] for batch in done])}
-
+        name: str,
+        openings: Sequence[list[int]],
+        style: Style,
+        *,
+        score_openings: bool = False,
+    ) -> list[Example]:
+        """Each opening, with what the model writes after it as the answer."""
         if not openings:
-            return torch.empty(0, length, dtype=torch.long)
-        return self.job.cached(kind, make_all)["ids"]  # Whole: `count` depends on the memory.
+            return []
+        vocabulary = self.model.config.get_text_config().vocab_size
+        banned = [i for i in style.banned if i < vocabulary]
+        length = min(style.length, max(map(len, openings)) + (style.most or style.length))
+        style = replace(
+            style, length=length, banned=[*banned, *range(len(self.tokenizer), vocabulary)]
+        )
+        on_disk = offload_folder(self.model) is not None
+        count = ceil(len(openings) / sequences_at_once(self.model, length, on_disk=on_disk))
+        key = openings, asdict(style), count, self.seed if any(style.temperatures) else 0
+        # Kept whole as well as in parts, because `count` depends on the memory.
+        found = self.space.cached(name, partial(self._write, name, openings, style, count), key)
+        examples = []
+        for row, ids in enumerate(found["ids"]):
+            own, answer = ids[ids != UNWRITTEN].tolist(), 1
+            if not score_openings:
+                answer = int(found["starts"][row])
+            hidden = found["hidden"][row, answer - 1 : len(own) - 1] if self.keep_hidden else None
+            examples.append(Example(own, answer, hidden=hidden))
+        return examples
+
+    def _write(self, name: str, openings: Sequence[list[int]], style: Style, count: int) -> Tensors:
+        """In so many parts, each of openings of similar length."""
+        starts = torch.tensor([len(opening) for opening in openings])
+        order, parts = starts.argsort(stable=True), []
+        with self.space.stage(f"writing text ({name.replace('_', ' ')})", count) as advance:
+            for number, rows in enumerate(order.tensor_split(count)):
+                own = [openings[row] for row in rows]
+                make = partial(self._write_part, own, style, self.seed + number, advance)
+                parts.append(self.space.cached(f"{name}_part_{number}_of_{count}", make))
+        whole = {key: torch.cat([part[key] for part in parts])[order.argsort()] for key in parts[0]}
+        return whole | {"starts": starts}
+
+    def _write_part(
+        self, openings: list[list[int]], style: Style, seed: int, advance: Callable[[float], object]
+    ) -> Tensors:
+        found, model = Tensors(), self.model
+
+        def write(share: slice) -> Tensor:
+            rows = Continuations(model, openings, style, seed, share)
+            missing = style.length - rows.ids.shape[1]
+            if self.keep_hidden:
+                rows.keep_hidden()
+            ids = rows.write(self.decode, advance)
+            if rows.hidden is not None:
+                found["hidden"] = functional.pad(rows.hidden, (0, 0, 0, missing))
+            return functional.pad(ids, (0, missing), value=UNWRITTEN)
+
+        check_family(model, torch.tensor([openings[0][: style.length]]))
+        with blocks_on_engine(model, range(len(decoder_layers(model)))):
+            found["ids"] = self.space.by_rows(write)
+        return found

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..calibration.windows import count_tokens, start_tokens, token_sequences
+from ..calibration.windows import start_tokens, token_sequences
 from ..distilling.capture import capture, check_unused
 from ..files import check_room, free_bytes, size_text
 from ..models.loading import load_config, load_model, load_tokenizer
@@ -34,7 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--context", type=positive, help="tokens in a sequence (512, or the model's limit)")
     add("--batch", type=positive, default=8, help="sequences in a pass (%(default)s)")
     add("--dtype", choices=DTYPES, default="fp32", help="how rows are stored (%(default)s)")
-    add("--stream", action="store_true", help="hold one layer at a time, on the CPU")
+    add("--stream", action="store_true", help="hold one layer at a time")
 
 
 def run(flags: Namespace) -> None:
@@ -70,7 +70,7 @@ def _batches(flags: Namespace, source: Source, config: PreTrainedConfig) -> list
 
 
 def _with_progress(batches: list[Tensor]) -> Iterator[Tensor]:
-    with Progress().stage("capturing", count_tokens(batches)) as advance:
+    with Progress().stage("capturing", sum(batch.numel() for batch in batches)) as advance:
         for batch in batches:
             yield batch
             advance(batch.numel())

@@ -4,18 +4,20 @@ import json
 import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from ..calibration.windows import count_tokens
+from ..calibration.examples import Example, batched, count_scored, examples_in
 from ..calibration.writing import Writer
 from ..distilling import check, splicing
 from ..distilling.runs import EXPERT, read_result
 from ..evaluation import comparison
 from ..evaluation.comparison import Evaluation
+from ..evaluation.damage import Probe
 from ..evaluation.variants import as_it_is, measure
 from ..files import check_room, free_bytes, layer_folders, save_text
 from ..models.check import check_family
@@ -23,11 +25,13 @@ from ..models.fingerprint import teacher_of
 from ..models.loading import load_config, load_model, load_tokenizer, skeleton
 from ..models.running import cast_parameters, running
 from ..models.source import Source, find_source
+from ..output.card import damage_in_words, sample_lines
 from ..output.record import Record, check_teacher, read_record
-from ..output.report import EVALUATION_HEADER, evaluation_rows, report_page
-from ..pipeline.activations import ActivationStore
+from ..output.report import evaluation_table, report_page
 from ..pipeline.memory import ON_DISK, MemoryPlan
 from ..pipeline.workspace import Workspace
+from ..prompts.answering import Ending, JobData, teachers_answers
+from ..prompts.reading import LEAST_PROMPTS, Prompts
 from ..runtime.modeling_hyperexpert import expert_dtype
 from . import flags as kinds
 from .flags import DTYPES, named_path, non_negative_real, positive
@@ -67,11 +71,15 @@ def run(flags: Namespace) -> None:
         evaluation = _evaluate(flags, record, Path(scratch))
     if flags.json:
         teacher, own, *baselines = map(asdict, evaluation.rows)
-        about = {"tokens": evaluation.tokens, "text": evaluation.text}
+        about = {key: value for key, value in asdict(evaluation).items() if key != "rows"}
         print(json.dumps(own | about | {"teacher": teacher, "baselines": baselines}, indent=2))
     else:
         print(f"In nats, over {evaluation.tokens:,} tokens of {evaluation.text}:")
-        _print_table([list(EVALUATION_HEADER), *evaluation_rows(evaluation)])
+        kinds.print_table(evaluation_table(evaluation))
+        if damage := evaluation.damage:
+            print("", *damage_in_words(damage), sep="\n")
+            for sample in damage.samples:
+                print("", *sample_lines(sample), sep="\n")
     if page:
         page.parent.mkdir(parents=True, exist_ok=True)
         save_text(page, report_page(record, evaluation))
@@ -84,9 +92,15 @@ def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluat
     documents, title = _documents(
         flags, tokenizer, last_tenth=bool(experts) and not flags.whole_text
     )
+    if flags.text and flags.prompts:
+        raise ValueError("give either --text or --prompts to measure on")
+    prompts, ending = (
+        kinds.prompts_of(flags, tokenizer, source, record),
+        kinds.ending_of(flags, record),
+    )
     sources = [source] if experts else [source, find_source(flags.folder)]
     plan = _plan(flags, sources, documents, len(experts), scratch)
-    space = Workspace(store=ActivationStore(plan.activations, scratch))
+    space = Workspace(store=plan.store(scratch))
     if plan.on_disk:
         space.progress.say(ON_DISK)
     models = [
@@ -105,19 +119,38 @@ def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluat
 
     with running(teacher, dtype), running(model, dtype):
         writer = Writer(teacher, tokenizer, comparison.TEXT_SEED, space, flags.context)
-        batches = comparison.text_batches(documents, writer, flags.tokens)
-        check_family(teacher, batches[0], experts, weights=False)
+        job, answers = _job(flags, prompts, ending, writer) if prompts else (None, [])
+        batches = batched(answers) or comparison.text_batches(documents, writer, flags.tokens)
+        check_family(teacher, batches[0].ids, experts, weights=False)
         cast_parameters(nn.ModuleList(changes.values()), expert_dtype(teacher.dtype))
         if flags.baselines:
             layers = [layer.layer for layer in record.layers] if record else list(experts)
             writer = Writer(teacher, tokenizer, comparison.BASELINE_SEED, space)
-            variants += comparison.alternatives(variants[0], variants[1], layers, writer, space)
-        rows = measure(variants, batches, space)
+            calibration = comparison.baseline_batches(writer, job)
+            variants += comparison.alternatives(variants[0], variants[1], layers, calibration, space)
+        rows, damage = measure(variants, batches, space), None
+        if not (plan.on_disk or experts):
+            damage = Probe(teacher, tokenizer, space, answers).damage(model)
     if not (plan.on_disk or experts):  # From disk, the rates would be the disk's.
         with running(teacher, dtype, stock=True), running(model, dtype, stock=True):
-            rates = comparison.generation_rates(models, batches[0][:1, :4])
+            rates = comparison.generation_rates(models, batches[0].ids[:1, :4])
         rows[0].tokens_per_second, rows[1].tokens_per_second = rates
-    return Evaluation(rows, count_tokens(batches), title)
+    title = f"the teacher's answers to {len(answers)} held-out prompts" if answers else title
+    return Evaluation(rows, count_scored(examples_in(batches)), title, damage, len(answers))
+
+
+def _job(
+    flags: Namespace, prompts: Prompts, ending: Ending, writer: Writer
+) -> tuple[JobData | None, list[Example]]:
+    """What baselines are fitted on, and the examples to measure on, which the model never saw."""
+    if flags.baselines and len(prompts.distinct) >= LEAST_PROMPTS:
+        job = JobData(prompts, ending, writer)
+        return job, job.held_out
+    unseen = prompts.unseen()
+    shared = writer.shared_length([prompt.ids for prompt in unseen])
+    sizes = accumulate(len(prompt.ids) - shared for prompt in unseen)
+    count = max(sum(size <= flags.tokens for size in sizes), 1)
+    return None, teachers_answers(writer, unseen[:count], ending, shared)
 
 
 def _chosen_experts(flags: Namespace, teacher: Source) -> dict[int, Path]:
@@ -149,9 +182,9 @@ def _plan(
     flags: Namespace, sources: list[Source], documents: list[str], experts: int, scratch: Path
 ) -> MemoryPlan:
     written = max(0 if documents else flags.tokens, comparison.BASELINE_TOKENS * flags.baselines)
-    shapes, sizes = [*map(skeleton, sources)], (kinds.bytes_per_weight(flags), flags.max_memory)
+    shapes, hardware = [*map(skeleton, sources)], kinds.hardware_of(flags, sources[0])
     plan = comparison.plan_evaluation(
-        shapes, *sizes, flags.context, written, baselines=flags.baselines
+        shapes, hardware, flags.context, written, baselines=flags.baselines
     )
     tokens = min(flags.tokens, sum(map(len, documents)) or flags.tokens)
     rows = 2 + experts + comparison.MOST_BASELINES * flags.baselines
@@ -172,12 +205,6 @@ def _check_reported_errors(flags: Namespace) -> None:
             rows.append([out.name, name, f"{reported:.6g}", f"{value:.6g}"])
             if not math.isclose(value, reported, rel_tol=flags.tolerance):
                 differing.append(f"{name} of {out}")
-    _print_table(rows)
+    kinds.print_table(rows)
     if differing:
         raise ValueError(f"PyTorch differs by more than {flags.tolerance}: {', '.join(differing)}")
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        print(name.ljust(first), *(c.rjust(w + 1) for c, w in zip(cells, others, strict=True)))

@@ -2,8 +2,10 @@
 
 import math
 import re
+import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, get_type_hints
 
@@ -15,7 +17,10 @@ from ..calibration.documents import Text, read_text
 from ..models.loading import load_config, usable_device
 from ..models.source import Source, find_source
 from ..output.record import Record
+from ..pipeline.memory import Hardware
 from ..pipeline.progress import Progress
+from ..prompts.answering import Ending
+from ..prompts.reading import Prompts, read_prompts
 
 T = TypeVar("T")
 
@@ -94,8 +99,49 @@ def add_job_flags(parser: ArgumentParser, without_text: str) -> None:
     """Of one that compares two models."""
     add_model_flags(parser, without_text)
     add = parser.add_argument
-    add("--compute-dtype", choices=DTYPES, help="fp32 on a CPU, and elsewhere the checkpoint's")
+    add("--compute-dtype", choices=DTYPES, help="fp32 with bf16 products, or a GPU's: as stored")
     add("--max-memory", type=memory_size, metavar="SIZE", help="such as 2GiB (the machine's)")
+    add, about = parser.add_argument_group("for one job").add_argument, "its prompts or messages"
+    add(
+        "--prompts",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=named_path,
+        metavar="FILE",
+        help=about,
+    )
+    add("--answer-tokens", type=positive, metavar="N", help="the most in an answer (128)")
+    add("--stop", metavar="TEXT", help="ends an answer, as the model's own stop does")
+
+
+def ending_of(flags: Namespace, record: Record | None = None) -> Ending:
+    """By default that of the folder's job."""
+    earlier = record.job.ending if record and record.job else Ending()
+    if not flags.prompts and (flags.answer_tokens or flags.stop):
+        raise ValueError("--answer-tokens and --stop are for --prompts")
+    return Ending(flags.answer_tokens or earlier.answer_tokens, flags.stop or earlier.stop)
+
+
+def prompts_of(
+    flags: Namespace, tokenizer: PreTrainedTokenizerBase, source: Source, record: Record | None
+) -> Prompts | None:
+    if not flags.prompts:
+        return None
+    given = tokenizer, load_config(source), flags.text_field, Progress().say
+    seen = record.job.seen.split() if record and record.job else []
+    return replace(read_prompts(flags.prompts, *given), seen=frozenset(seen))
+
+
+def command_line(flags: Namespace, first: str, **changed: str) -> str:
+    """The flags that were given and that shape the model. Of a path, only the last part."""
+    words = ["hyperexpert", flags.command, first]
+    for name, value in (flags.given | changed).items():
+        if name not in ("model", "folder", "out", "overwrite", "no_cache"):
+            values = layers_of(flags) if name == "layers" else [] if value is True else value
+            own = values if isinstance(values, list) else [values]
+            words += [f"--{name.replace('_', '-')}", *(getattr(v, "name", str(v)) for v in own)]
+    return shlex.join([*words, "--out", "DIR"])
 
 
 def text_of(
@@ -117,13 +163,24 @@ def teacher_source(flags: Namespace, record: Record | None) -> Source:
     return source
 
 
-def bytes_per_weight(flags: Namespace) -> int:
-    """In the host's memory, so 0 if the models go to a GPU."""
-    on_cpu = usable_device(flags.device).type == "cpu"
-    return DTYPES[flags.compute_dtype or "fp32"].itemsize * on_cpu
+def hardware_of(flags: Namespace, source: Source) -> Hardware:
+    """A device that is not CUDA's is taken to share the host's memory."""
+    device = usable_device(flags.device)
+    stored = torch.float32 if device.type == "cpu" else load_config(source).dtype
+    dtype = DTYPES.get(flags.compute_dtype) or stored
+    gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    return Hardware(dtype.itemsize if isinstance(dtype, torch.dtype) else 4, flags.max_memory, gpu)
 
 
-def options_from(kind: type[T], flags: Namespace) -> T:
+def options_from(kind: type[T], flags: Namespace, **others: object) -> T:
     """A dataclass of options, with its own defaults for the flags that were not given."""
-    given = {name: getattr(flags, name) for name in get_type_hints(kind)}
+    given = {name: getattr(flags, name, None) for name in get_type_hints(kind)} | others
+    if flags.prompts and flags.own_share is None:
+        given["own_share"] = 0.0
     return kind(**{name: value for name, value in given.items() if value is not None})
+
+
+def print_table(rows: list[list[str]]) -> None:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        print(name.ljust(first), *(c.rjust(w + 1) for c, w in zip(cells, others, strict=True)))

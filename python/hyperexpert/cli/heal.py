@@ -6,7 +6,7 @@ from dataclasses import asdict, fields, replace
 
 from transformers import PreTrainedModel
 
-from ..healing.options import HealOptions
+from ..healing.options import JOB_RATE, JOB_TOKENS_FACTOR, HealOptions
 from ..healing.rounds import Rounds
 from ..healing.stages import check_memory, heal_in_stages
 from ..models.fingerprint import fingerprint
@@ -15,10 +15,12 @@ from ..models.source import find_source
 from ..output.record import RECORD, Manifest, Record, check_teacher, read_json, read_record
 from ..pipeline.memory import MemoryPlan
 from ..pipeline.workspace import Workspace
+from ..prompts.answering import JobData
 from ..runtime.layers import replacements
 from . import flags as kinds
 from .flags import decimal, named_path, positive
-from .job import Job, check_out_differs, short_hash, started
+from .inputs import short_hash
+from .run import Run, check_out_differs
 
 SUMMARY = "train a shrunk model towards its teacher"
 
@@ -27,49 +29,69 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=named_path, metavar="DIR", help="a folder that shrink or heal wrote")
     add("--teacher", required=True, metavar="MODEL", help="the model that it came from")
-    add("--tokens", required=True, type=positive, help="of text to train on")
+    add("--tokens", type=positive, help="of text to train on; only --prompts has a default")
     add("--out", required=True, type=named_path, metavar="DIR2", help="the model folder to write")
     kinds.add_job_flags(parser, "the teacher writes its own")
     add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
-    add("--passes", type=positive, help="over each round of the text (%(default)s)")
-    add("--lr", type=float, help="the peak rate, relative to each tensor's RMS (%(default)s)")
-    add("--batch", type=positive, help="tokens in a step, over all processes (%(default)s)")
-    add("--seed", type=decimal, help="for the text and its order (%(default)s)")
+    add("--passes", type=positive, help="over each round of the text (1)")
+    add("--lr", type=float, help="the peak rate, relative to each tensor's RMS (0.001, or 0.01)")
+    add("--batch", type=positive, help="tokens in a step, over all processes (1024)")
+    add("--seed", type=decimal, help="for the text and its order (0)")
     add("--overwrite", action="store_true", help="replace a run of other settings")
-    parser.set_defaults(**asdict(HealOptions()))
 
 
 def run(flags: Namespace) -> None:
-    folder, options = flags.folder, kinds.options_from(HealOptions, flags)
+    folder = flags.folder
     load_config(source := find_source(folder))
     if not (record := read_record(folder)):
         raise ValueError(f"{folder} was not written by hyperexpert shrink: it has no {RECORD}")
-    origin = kinds.teacher_source(flags, record)
+    options, origin = _options(flags, record), kinds.teacher_source(flags, record)
     check_out_differs(flags, model=source, teacher=origin)
     stored, manifest = read_json(folder / RECORD), [field.name for field in fields(Manifest)]
     given = json.dumps({key: value for key, value in stored.items() if key not in manifest})
-    settings = asdict(options) | {"input": short_hash([given])}
-    with started(flags, source, settings, options.tokens) as job:
-        layers, itemsize = [x.layer for x in record.layers], kinds.bytes_per_weight(flags)
-        check_memory(skeleton(origin), layers, record.kept(), itemsize, flags.max_memory)
-        model = job.load(MemoryPlan(on_disk=False, activations=0))
-        teacher = load_model(origin, job.device)
+    with Run(flags, source, asdict(options) | {"input": short_hash([given])}) as work:
+        work.read_inputs(options.tokens, record)
+        layers, hardware = [x.layer for x in record.layers], kinds.hardware_of(flags, origin)
+        check_memory(skeleton(origin), layers, record.kept(), hardware)
+        model = work.load(MemoryPlan(on_disk=False, activations=0))
+        teacher = load_model(origin, work.device)
         check_teacher(folder, model, origin, teacher)
-        if space := job.begin(weights=fingerprint(model)):
-            job.finish(model, healed(job, space, model, teacher, record, options))
+        if space := work.begin(weights=fingerprint(model)):
+            job = work.ask_teacher(teacher, space)
+            command = kinds.command_line(flags, "DIR", teacher=record.model)
+            record = replace(record, commands=[*record.commands, command])
+            if job:
+                record = replace(record, job=job.record.after(record.job))
+            work.finish(model, healed(work, space, model, teacher, record, options, job))
+
+
+def _options(flags: Namespace, record: Record) -> HealOptions:
+    if flags.prompts:
+        tokens = flags.tokens or JOB_TOKENS_FACTOR * min(record.tokens, 1 << 15)
+        rate = JOB_RATE if flags.lr is None else flags.lr
+        return kinds.options_from(HealOptions, flags, tokens=tokens, lr=rate)
+    if record.job:
+        raise ValueError(
+            f"{flags.folder} is for one job, which other text would undo: give --prompts"
+        )
+    if not flags.tokens:
+        raise ValueError("give --tokens, to say how much text to train on")
+    return kinds.options_from(HealOptions, flags)
 
 
 def healed(
-    job: Job,
+    work: Run,
     space: Workspace,
     model: PreTrainedModel,
     teacher: PreTrainedModel,
     record: Record,
     options: HealOptions,
+    job: JobData | None,
 ) -> Record:
     """Heals the model, and returns the record with that added."""
-    rounds = Rounds(teacher, job.tokenizer, job.documents, options, len(record.healing))
+    inputs = work.inputs
+    rounds = Rounds(teacher, inputs.tokenizer, inputs.documents, options, len(record.healing), job)
     # A portable model's blocks are stock, so only its record knows which were shrunk.
     layers = list(replacements(model)) or [x.layer for x in record.layers if x.student != x.teacher]
-    healing = heal_in_stages(model, layers, rounds, space, job.compute_dtype)
+    healing = heal_in_stages(model, layers, rounds, space, work.compute_dtype)
     return replace(record, healing=[*record.healing, healing])

@@ -12,9 +12,15 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from ..runtime.families import load_families
-from . import capture, evaluate, heal, shrink
+from . import capture, evaluate, heal, plan, shrink
 
-SUBCOMMANDS = {"shrink": shrink, "heal": heal, "evaluate": evaluate, "capture": capture}
+SUBCOMMANDS = {
+    "plan": plan,
+    "shrink": shrink,
+    "heal": heal,
+    "evaluate": evaluate,
+    "capture": capture,
+}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -23,6 +29,8 @@ def main(argv: list[str] | None = None) -> None:
     for name, module in SUBCOMMANDS.items():
         module.add_flags(subparsers.add_parser(name, help=module.SUMMARY))
     flags = parser.parse_args(argv)
+    default = subparsers.choices[flags.command].get_default
+    flags.given = {k: v for k, v in vars(flags).items() if k != "command" and v != default(k)}
     logging.disable_progress_bar()
     getLogger("accelerate.big_modeling").setLevel("ERROR")  # It warns that layers are offloaded.
     if flags.family:

@@ -1,7 +1,8 @@
 """Hands tensors to the C++ engine, which does not copy fp32 ones that are on its device."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -37,6 +38,19 @@ class Engine:
     cache_of: Callable[[Tensor, Tensor], _engine.Cache] = _engine.cache_of
     layer_type: type[_engine.Layer] = _engine.Layer
     why_not: str = ""  # Why this is not the engine of the device that was asked for.
+    release_memory: Callable[[], None] | None = None  # Of a GPU's.
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """On a GPU, PyTorch and the engine each keep the memory that they have freed."""
+        if self.release_memory is None:
+            yield
+            return
+        torch.cuda.empty_cache()
+        try:
+            yield
+        finally:
+            self.release_memory()
 
     def layer(self, teacher: Block, pairs: _engine.Cache, fisher: Tensor) -> _engine.Layer:
         weights = weights_of(teacher, self.device)
@@ -60,7 +74,7 @@ def engine_for(device: torch.device) -> Engine:
         trial.mean()
     except (ImportError, ValueError) as error:
         return Engine(why_not=f"the engine does not run on {device} ({error})")
-    return Engine(device, module.Gram, module.cache_of, module.Layer)
+    return Engine(device, module.Gram, module.cache_of, module.Layer, "", module.release_memory)
 
 
 def distill(

@@ -1,6 +1,7 @@
 """Runs a PyTorch model's fp32 products, causal attention and blocks on the engine's CPU kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +34,17 @@ class EngineKernels(TorchFunctionMode):
         _engine.set_threads(torch.get_num_threads())
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
+
+
+@contextmanager
+def bf16_products(wanted: bool = True) -> Iterator[None]:
+    """The engine's large products round their factors to bf16, on a CPU that is faster so. Sums and
+    tensors stay in fp32. What is reported or checked runs with False."""
+    before = _engine.use_bf16_products(wanted)
+    try:
+        yield
+    finally:
+        _engine.use_bf16_products(before)
 
 
 class EngineBlock(nn.Module):

@@ -1,4 +1,4 @@
-"""Simpler ways to a model of the same size. Each sees only text that the teacher wrote.
+"""Simpler ways to a model of the same size. None sees the text that it is measured on.
 
 Pruning weighs a neuron by its activations, as Wanda does a weight (Sun and others, 2023). Experts
 are dropped by frequency, by the sum of their outputs' sizes, or by the mean of those, as in
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import _engine
-from ..calibration.windows import count_tokens
+from ..calibration.examples import Batch, Role, count_tokens
 from ..engine.fitting import CPU, train_expert
 from ..models.weights import count_values, read_block, with_neurons
 from ..pipeline.driver import Driver
@@ -42,7 +42,7 @@ class Usage:
 
     def add(self, block: Block, x: Tensor, y: Tensor) -> None:
         self.influence += float(((y - x).square().sum(-1) / (y.square().sum(-1) + 1e-30)).sum())
-        for name, mlp, rows, weights in _inputs(block, x.flatten(0, -2)):
+        for name, mlp, rows, weights in _inputs(block, x):
             neurons = mlp.hidden(rows)
             energy = (neurons * weights[:, None]).float().square().sum(0)
             self.energies[name] = self.energies.get(name, 0) + energy
@@ -119,7 +119,7 @@ def _from_scratch(cache: _engine.Cache, size: int, rows: int) -> nn.Module:
 @torch.no_grad()
 def make_baselines(
     model: PreTrainedModel,
-    batches: Sequence[Tensor],
+    batches: Sequence[Batch],
     layers: Sequence[int],
     keep: float,
     space: Workspace,
@@ -138,7 +138,8 @@ def make_baselines(
 
         def pair(number: int) -> tuple[Tensor, Tensor]:
             x, y = stream.step_tapped(index, number)
-            usage.add(block, x.to(model.dtype), y)
+            real = (stream.batches[number].roles != Role.PADDING).to(x.device)
+            usage.add(block, x[real].to(model.dtype), y[real])
             return x, y
 
         pairs = driver.collect(pair)

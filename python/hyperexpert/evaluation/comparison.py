@@ -8,16 +8,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..calibration.data import default_tokens, gather, plain_and_chat
-from ..calibration.windows import batches_of, context_for, start_tokens, token_sequences
+from ..calibration.data import default_tokens, gather, own_text
+from ..calibration.examples import Batch, batched, plain_examples
+from ..calibration.windows import context_for, start_tokens, token_sequences
 from ..calibration.writing import Writer
 from ..models.weights import count_values, read_block
 from ..pipeline import memory
 from ..pipeline.options import LEAST_TOKENS
 from ..pipeline.workspace import Workspace
+from ..prompts.answering import JobData
 from ..runtime.families import decoder_layers
 from ..runtime.layers import replacements
 from .baselines import NoChange, make_baselines
+from .damage import Damage
 from .variants import Row, Variant, with_blocks, with_rounding
 
 DEFAULT_TOKENS, BASELINE_TOKENS, GENERATED_TOKENS = 16_384, 32_768, 32
@@ -31,20 +34,21 @@ class Evaluation:
     rows: list[Row]  # The teacher's, the model's, and the baselines'.
     tokens: int
     text: str
+    damage: Damage | None = None
+    prompts: int = 0
 
 
-def text_batches(documents: Sequence[str], writer: Writer, tokens: int) -> list[Tensor]:
+def text_batches(documents: Sequence[str], writer: Writer, tokens: int) -> list[Batch]:
     if not documents:
         tokens = max(tokens, LEAST_TOKENS)
-        groups = writer.write(*plain_and_chat(writer, tokens, tokens))
-        return [batch for windows in groups for batch in batches_of(windows)]
+        return [batch for kind in own_text(writer, tokens, tokens) for batch in batched(kind)]
     config, tokenizer = writer.model.config, writer.tokenizer
     windows, rest = token_sequences(
         documents, tokenizer, config, writer.context, tokens, spread=True
     )
     if windows.numel() + len(rest) < 2 + len(start_tokens(tokenizer, config)):
         raise ValueError("too little text: evaluating needs at least 2 tokens")
-    return batches_of(windows) + batches_of(rest[None])
+    return batched(plain_examples(windows)) + batched(plain_examples(rest[None]))
 
 
 def spliced(teacher: Variant, experts: Mapping[int, nn.Module]) -> list[Variant]:
@@ -54,16 +58,27 @@ def spliced(teacher: Variant, experts: Mapping[int, nn.Module]) -> list[Variant]
     return [with_blocks(name, teacher, blocks) for name, blocks in rows.items()]
 
 
+def baseline_batches(writer: Writer, job: JobData | None) -> list[Batch]:
+    """What the baselines are calibrated on: a job's prompts, or else the teacher's own text."""
+    tokens = min(BASELINE_TOKENS, default_tokens(writer.model))
+    return (
+        job.calibration(writer, [], tokens, 0) if job else gather(writer, [], tokens, 1)
+    ).training
+
+
 def alternatives(
-    teacher: Variant, shrunk: Variant, layers: Sequence[int], writer: Writer, space: Workspace
+    teacher: Variant,
+    shrunk: Variant,
+    layers: Sequence[int],
+    calibration: Sequence[Batch],
+    space: Workspace,
 ) -> list[Variant]:
     """At the shrunk model's size, in the same layers."""
     model = teacher.model
     layers = layers or list(replacements(shrunk.model)) or range(len(decoder_layers(model)))
     in_blocks = sum(count_values(read_block(model, index)) for index in layers)
     keep = 1 - (teacher.parameters - shrunk.parameters) / in_blocks
-    data = gather(writer, [], min(BASELINE_TOKENS, default_tokens(model)), 1)
-    made = make_baselines(model, data.training, layers, min(keep, 1), space)
+    made = make_baselines(model, calibration, layers, min(keep, 1), space)
     same_size = [with_blocks(name, teacher, blocks) for name, blocks in made.items()]
     bases = [teacher] if shrunk.model is model else [teacher, shrunk]
     return same_size + [with_rounding(base, bits) for base in bases for bits in (8, 4)]
@@ -87,15 +102,14 @@ def generation_rates(models: Sequence[PreTrainedModel], prompt: Tensor) -> list[
 
 def plan_evaluation(
     skeletons: Sequence[PreTrainedModel],
-    itemsize: int,
-    max_memory: int | None,
+    hardware: memory.Hardware,
     context: int | None,
     written_tokens: int,
     *,
     baselines: bool,
 ) -> memory.MemoryPlan:
     """The teacher's skeleton is the first."""
-    teacher, count = skeletons[0], memory.count_parameters
+    teacher, count, itemsize = skeletons[0], memory.count_parameters, hardware.itemsize
     layers = decoder_layers(teacher)
     ends, layer = count(teacher) - count(layers), max(map(count, layers))
 
@@ -109,4 +123,4 @@ def plan_evaluation(
         writing = memory.writing_bytes(teacher, written_tokens, on_disk)
         return memory.Needs(itemsize * weights, working, writing)
 
-    return memory.plan_memory(needs, max_memory)
+    return memory.plan_memory(needs, hardware)

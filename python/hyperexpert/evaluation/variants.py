@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
+from ..calibration.examples import Batch
 from ..models.offloading import loaded
 from ..pipeline.agreement import compare
 from ..pipeline.driver import Driver
@@ -26,6 +27,7 @@ class Row:
     cross_entropy: float
     parameters: int
     bytes: int
+    same_answers: float | None = None  # Of prompts: the share that gets the teacher's very answer.
     tokens_per_second: float | None = None
 
 
@@ -75,7 +77,7 @@ def with_rounding(base: Variant, bits: int) -> Variant:
     )
 
 
-def measure(variants: Sequence[Variant], batches: Sequence[Tensor], space: Workspace) -> list[Row]:
+def measure(variants: Sequence[Variant], batches: Sequence[Batch], space: Workspace) -> list[Row]:
     """The first variant is the teacher."""
 
     def visit(variant: Variant, stream: Stream, index: int) -> None:
@@ -89,7 +91,9 @@ def measure(variants: Sequence[Variant], batches: Sequence[Tensor], space: Works
             streams.append(driver.stream(ends=variant.ends))
             driver.run(f"evaluating {variant.name}", partial(visit, variant, streams[-1]))
         found = compare(streams[0], streams[1:])
-    figures = [(0.0, 1.0, found[0].teacher_cross_entropy)]
-    figures += [(agreement.kl, agreement.top1, agreement.cross_entropy) for agreement in found]
-    pairs = zip(variants, figures, strict=True)
-    return [Row(v.name, kl, top1, loss, v.parameters, v.bytes) for v, (kl, top1, loss) in pairs]
+    own_loss, same = found[0].teacher_cross_entropy, None if found[0].same_answers is None else 1.0
+    itself = replace(found[0], kl=0.0, top1=1.0, cross_entropy=own_loss, same_answers=same)
+    return [
+        Row(v.name, own.kl, own.top1, own.cross_entropy, v.parameters, v.bytes, own.same_answers)
+        for v, own in zip(variants, [itself, *found], strict=True)
+    ]

@@ -1,49 +1,69 @@
 """A student's KL to its teacher and its gradient, with only one chunk of logits at a time."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..calibration.examples import Batch, Prefix
+from ..calibration.kv_caches import PrefixCaches
 from ..models.check import EndOfPass, hidden_of
-from ..pipeline.stream import head_logits
+from ..pipeline.stream import head_logits, rows_in_chunk
 from ..runtime.families import decoder_layers
 
-CHUNK_LOGITS = 1 << 23
 
-
-def _last_hidden(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    """The last layer's output, as [tokens, 1, d]."""
-    seen: list[Tensor] = []
+def _last_hidden(caches: PrefixCaches, batch: Batch) -> Tensor:
+    """The last layer's output at the scored positions, as [tokens, d]."""
+    model, seen = caches.model, list[Tensor]()
+    if batch.prefix and batch.prefix not in caches.noted:
+        _last_hidden(caches, Prefix(batch.prefix))
 
     def stop(_layer: object, _arguments: object, output: Any) -> None:
         seen.append(hidden_of(output))
         raise EndOfPass
 
     with decoder_layers(model)[-1].register_forward_hook(stop), suppress(EndOfPass):
-        model(ids, use_cache=False)
-    return seen.pop().reshape(ids.numel(), 1, -1)
+        model(batch.ids.to(model.device), **caches.keywords(batch))
+    return seen.pop()[batch.scored.to(model.device)]
 
 
-def summed_kl(student: PreTrainedModel, teacher: PreTrainedModel, ids: Tensor) -> float:
-    """Over ids [sequences, time]. The gradient is added to the parameters that require one."""
-    ids = ids.to(student.device)
-    with torch.no_grad():
-        targets = _last_hidden(teacher, ids)
-    hidden = _last_hidden(student, ids)
-    rows = max(CHUNK_LOGITS // student.config.get_text_config().vocab_size, 1)
-    sums, gradients = [], []
-    chunks = (torch.split(t, rows) for t in (ids.reshape(-1, 1), targets, hidden.detach()))
-    for tokens, target, own in zip(*chunks, strict=True):
-        logits = head_logits(student, tokens, own.requires_grad_(hidden.requires_grad))
-        with torch.no_grad():
-            wanted = head_logits(teacher, tokens, target).log_softmax(-1)
-            given = logits.log_softmax(-1)
-            sums.append((wanted - given).mul_(wanted.exp_()).sum())
-        if hidden.requires_grad:  # dKL / dlogits is the difference of the two distributions.
-            gradients += torch.autograd.grad(logits, own, given.exp_().sub_(wanted))
-    if gradients:
+class Divergence:
+    """Summed over a batch's scored positions. The teacher reads each prefix once for all."""
+
+    def __init__(self, student: PreTrainedModel, teacher: PreTrainedModel) -> None:
+        self.student, self.teacher, self.teachers_caches = student, teacher, PrefixCaches(teacher)
+
+    @torch.no_grad()
+    def value(self, batch: Batch) -> float:
+        sums = []
+        for _, logits, targets in self._chunks(batch, self._own_hidden(batch)):
+            wanted = targets.log_softmax(-1)
+            sums.append((wanted - logits.log_softmax(-1)).mul_(wanted.exp_()).sum())
+        return float(sum(torch.stack(sums).tolist()))  # On the host: MPS has no float64.
+
+    @torch.enable_grad()
+    def add_gradient(self, batch: Batch) -> None:
+        """To the parameters that require one. At the logits, it is softmax minus softmax."""
+        hidden, gradients = self._own_hidden(batch), list[Tensor]()
+        for own, logits, targets in self._chunks(batch, hidden):
+            difference = logits.detach().softmax(-1).sub_(targets.softmax(-1))
+            gradients += torch.autograd.grad(logits, own, difference)
         torch.autograd.backward(hidden, torch.cat(gradients))
-    return float(sum(torch.stack(sums).tolist()))  # On the host: MPS has no float64.
+
+    def _own_hidden(self, batch: Batch) -> Tensor:
+        return _last_hidden(PrefixCaches(self.student), batch)
+
+    def _chunks(self, batch: Batch, hidden: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """A part of the student's hidden states, its logits, and the teacher's."""
+        kept = [example.hidden for example in batch.examples if example.hidden is not None]
+        with torch.no_grad():
+            targets = torch.cat(kept) if kept else _last_hidden(self.teachers_caches, batch)
+        count = ceil(len(hidden) / rows_in_chunk(self.student))
+        parts = (tensor.tensor_split(count) for tensor in (hidden.detach(), targets))
+        for own, target in zip(*parts, strict=True):
+            logits = head_logits(self.student, own.requires_grad_(hidden.requires_grad))
+            yield own, logits, head_logits(self.teacher, target)

@@ -2,20 +2,20 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from math import ceil
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..calibration.data import gather
 from ..calibration.documents import Text
 from ..calibration.duplicates import without_duplicates
+from ..calibration.examples import Example, examples_in, in_groups
 from ..calibration.writing import Writer
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import all_ranks
 from ..pipeline.workspace import Workspace
+from ..prompts.answering import JobData
 from .options import HealOptions
 
 ROUND_TOKENS = 65_536
@@ -57,45 +57,50 @@ class Rounds:
         documents: Sequence[str],
         options: HealOptions,
         earlier_healings: int,
+        job: JobData | None = None,
     ) -> None:
-        self.teacher, self.tokenizer, self.options = teacher, tokenizer, options
+        self.teacher, self.tokenizer, self.options, self.job = teacher, tokenizer, options, job
         self.key = f"{options.seed} {earlier_healings}"
         self.documents, self.kept_back = split_last_tenth(without_duplicates(documents))
         self.tokens = options.tokens
-        if documents and not options.own_share:  # No round may be left without text.
+        if documents and not (options.own_share or job):  # No round may be left without text.
             self.tokens = min(self.tokens, sum(map(len, self.documents)))
         self.count = ceil(self.tokens / ROUND_TOKENS)
 
-    def held_out(self) -> list[Tensor]:
+    def held_out(self) -> list[Example]:
+        if self.job:
+            return self.job.held_out
         least, most = HELD_OUT_TOKENS
         tokens = min(max(round(self.tokens * HELD_OUT_SHARE), least), most)
-        return self._windows("held out", self.kept_back, tokens)
+        writer = self._writer("held out", keep_hidden=False)
+        data = gather(writer, self.kept_back, tokens, self.options.own_share)
+        return examples_in(data.training + data.held_out)
 
-    def starting_at(self, first: int) -> Iterator[tuple[int, list[Tensor]]]:
-        """Each round's number and windows. The processes write a round each, at the same time."""
+    def starting_at(self, first: int) -> Iterator[tuple[int, list[Example]]]:
+        """Each round's number and examples. The processes write a round each, at the same time."""
         ranks = all_ranks()
         for start in range(first, self.count, ranks.count):
-            number, own = start + ranks.rank, []
-            if number < self.count:
-                documents = share_of_text(self.documents, number, self.count)
-                own = self._windows(f"round {number}", documents, ceil(self.tokens / self.count))
+            number = start + ranks.rank
+            own = self._examples(number) if number < self.count else []
             yield from zip(range(start, self.count), ranks.from_each(own), strict=False)
 
-    def batches(self, windows: Sequence[Tensor], stage: int) -> list[Tensor]:
+    def steps(self, examples: Sequence[Example], stage: int) -> list[list[Example]]:
         """In an order of this stage's own."""
         pick = random.Random(f"{self.key} stage {stage}")
-        batches: list[Tensor] = []
-        for group in windows:
-            order = pick.sample(range(len(group)), len(group))
-            steps = ceil(len(group) / max(self.options.batch // group.shape[1], 1))
-            batches += group[order].tensor_split(steps)
-        pick.shuffle(batches)
-        return batches
+        steps = in_groups(pick.sample(examples, len(examples)), self.options.batch)
+        return pick.sample(steps, len(steps))
 
-    def _windows(self, name: str, documents: Sequence[str], tokens: int) -> list[Tensor]:
-        """[n, time] for each length."""
+    def _examples(self, number: int) -> list[Example]:
+        # A job's examples are varied, so what the teacher computed as it wrote them is no target.
+        writer = self._writer(f"round {number}", keep_hidden=self.job is None)
+        documents = share_of_text(self.documents, number, self.count)
+        given = writer, documents, ceil(self.tokens / self.count), self.options.own_share
+        if self.job:
+            return examples_in(self.job.calibration(*given, turn=number).training)
+        data = gather(*given)
+        return examples_in(data.training + data.held_out)
+
+    def _writer(self, name: str, *, keep_hidden: bool) -> Writer:
         seed = FIRST_SEED + random.Random(f"{self.key} {name}").getrandbits(60)
-        writer = Writer(self.teacher, self.tokenizer, seed, Workspace(Progress(quiet=True)))
-        data = gather(writer, documents, tokens, self.options.own_share)
-        batches = sorted(data.training + data.held_out, key=lambda ids: ids.shape[1])
-        return [torch.cat(list(same)) for _, same in groupby(batches, lambda ids: ids.shape[1])]
+        space = Workspace(Progress(quiet=True))
+        return Writer(self.teacher, self.tokenizer, seed, space, keep_hidden=keep_hidden)

@@ -8,11 +8,11 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..calibration.windows import count_tokens
+from ..calibration.examples import Example, as_tensors, count_scored, count_tokens, from_tensors
 from ..files import check_room, size_text
-from ..models.running import running
+from ..models.running import working
 from ..models.weights import count_values, read_block
-from ..pipeline.memory import memory_limit
+from ..pipeline.memory import Hardware
 from ..pipeline.ranks import all_ranks
 from ..pipeline.workspace import Workspace
 from ..runtime.hyper_expert import save_tensors
@@ -24,17 +24,16 @@ TRAINING_BYTES = 14  # For each trained value: its gradient, two moments, and th
 
 
 def check_memory(
-    teacher: PreTrainedModel, layers: Sequence[int], keep: float, itemsize: int, limit: int | None
+    teacher: PreTrainedModel, layers: Sequence[int], keep: float, hardware: Hardware
 ) -> None:
-    """The teacher may be on the meta device. `itemsize` is 0 unless the models run on the CPU."""
+    """The teacher may be on the meta device."""
     in_blocks = sum(count_values(read_block(teacher, index)) for index in layers)
     both = 2 * teacher.num_parameters() - (1 - keep) * in_blocks
-    needed = itemsize * both + TRAINING_BYTES * keep * in_blocks
-    limit = memory_limit(limit)
-    if itemsize and needed > limit:
+    needed = hardware.itemsize * both + TRAINING_BYTES * keep * in_blocks
+    if needed > hardware.limit:
         raise ValueError(
-            f"healing holds both models, and needs over {size_text(needed)} of memory, but there "
-            f"is {size_text(limit)}"
+            f"healing holds both models, and needs over {size_text(needed)} of {hardware.name}, "
+            f"but there is {size_text(hardware.limit)}"
         )
 
 
@@ -47,7 +46,7 @@ def heal_in_stages(
 ) -> HealRecord:
     assert space.checkpoints
     teacher, options, progress = rounds.teacher, rounds.options, space.progress
-    with running(teacher, compute_dtype):
+    with working(teacher, compute_dtype):
         held_out = _held_out(rounds, space)
     stages, checkpoint = rounds.count * options.passes, space.checkpoints / "healing.safetensors"
     with healing(model, teacher, held_out, layers, options.lr, compute_dtype) as healer:
@@ -56,14 +55,14 @@ def heal_in_stages(
         _restore(healer.state() | {"history": history}, checkpoint, model)
         done = int(history[:, 0].count_nonzero())
         with progress.stage("healing", stages - done) as advance:
-            for number, windows in rounds.starting_at(done // options.passes):
+            for number, examples in rounds.starting_at(done // options.passes):
                 first = number * options.passes
                 for stage in range(max(first, done), first + options.passes):
-                    batches = rounds.batches(windows, stage)
-                    for step, ids in enumerate(batches):
-                        healer.step(ids, (stage + (step + 0.5) / len(batches)) / stages)
-                        advance(1 / len(batches))
-                    history[stage, 0], history[stage, 1] = count_tokens(batches), healer.review()
+                    steps = rounds.steps(examples, stage)
+                    for step, own in enumerate(steps):
+                        healer.step(own, (stage + (step + 0.5) / len(steps)) / stages)
+                        advance(1 / len(steps))
+                    history[stage, 0], history[stage, 1] = count_tokens(examples), healer.review()
                     state = healer.state() | {"history": history.nan_to_num(-1, -1)}
                     if all_ranks().is_first and all(t.isfinite().all() for t in state.values()):
                         save_tensors(checkpoint, state, {"format": "pt"})
@@ -75,15 +74,14 @@ def heal_in_stages(
     seen, kls = history[:, 0].cumsum(0).long().tolist(), history[:, 1].nan_to_num(-1, -1).tolist()
     curve = [(0, result.before), *((n, kl) for n, kl in zip(seen, kls, strict=True) if kl >= 0)]
     tokens = seen[-1] // options.passes
-    return HealRecord(result.before, result.after, options, tokens, count_tokens(held_out), curve)
+    return HealRecord(result.before, result.after, options, tokens, count_scored(held_out), curve)
 
 
-def _held_out(rounds: Rounds, space: Workspace) -> list[Tensor]:
+def _held_out(rounds: Rounds, space: Workspace) -> list[Example]:
     def make() -> dict[str, Tensor]:
-        return {str(n): ids for n, ids in enumerate(space.ranks.from_first(rounds.held_out))}
+        return as_tensors(space.ranks.from_first(rounds.held_out))
 
-    kept = space.cached("healing_held_out", make)
-    return [kept[str(n)] for n in range(len(kept))]
+    return from_tensors(space.cached("healing_held_out", make))
 
 
 def _restore(state: dict[str, Tensor], checkpoint: Path, model: PreTrainedModel) -> None:

@@ -1,7 +1,7 @@
 """Trains a shrunk model's blocks together, on the KL to its teacher, and keeps the best state."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..calibration.windows import batches_of, count_tokens
+from ..calibration.examples import Batch, Example, batched, count_scored, plain_examples
+from ..engine.kernels import bf16_products
 from ..models.offloading import offload_folder
 from ..models.running import compute_dtype_for, running
 from ..models.weights import read_block
@@ -17,7 +18,7 @@ from ..pipeline.progress import Progress
 from ..pipeline.ranks import all_ranks
 from ..runtime.families import decoder_layers
 from ..runtime.layers import replacements
-from .divergence import summed_kl
+from .divergence import Divergence
 from .options import HealOptions
 
 WARM_UP = 0.05  # Of the run.
@@ -56,12 +57,12 @@ def heal(
         raise ValueError(f"healing needs batches and reviews, but has {len(batches)} and {reviews}")
     progress, size = Progress(quiet=quiet), math.ceil(len(batches) / reviews)
     with (
-        healing(student, teacher, held_out, layers, lr, compute_dtype) as healer,
+        healing(student, teacher, plain_examples(*held_out), layers, lr, compute_dtype) as healer,
         progress.stage("healing", len(batches)) as advance,
     ):
         for first in range(0, len(batches), size):
             for number, ids in enumerate(batches[first : first + size], first):
-                healer.step(ids, (number + 0.5) / len(batches))
+                healer.step(plain_examples(ids), (number + 0.5) / len(batches))
                 advance(1)
             progress.say(f"held-out KL {healer.review():.4f}, from {healer.result().before:.4f}")
         return healer.result()
@@ -94,8 +95,8 @@ class Healer:
 
     def __init__(
         self,
-        kl: Callable[[Tensor], float],
-        held_out: Sequence[Tensor],
+        kl: Divergence,
+        held_out: Sequence[Example],
         peak_rates: dict[nn.Parameter, float],
         best: list[Tensor],
     ) -> None:
@@ -112,13 +113,12 @@ class Healer:
             raise ValueError("the predictions are not finite, so there is nothing to heal")
         self.scores = torch.tensor([before, before], dtype=torch.float64)  # First and best.
 
-    def step(self, ids: Tensor, done: float) -> None:
+    def step(self, examples: Sequence[Example], done: float) -> None:
         """`done` is the share of the run that is over. Gradients are sums, not means, so that a
         token weighs the same in a short batch."""
         self._use(self.masters)
-        with torch.enable_grad():
-            for batch in self._share(ids):
-                self.kl(batch)
+        for batch in self._share(examples):
+            self.kl.add_gradient(batch)
         gradients = [(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters]
         gradients = [gradient.float().contiguous() for gradient in gradients]
         all_ranks().add_up(gradients)
@@ -155,21 +155,21 @@ class Healer:
         for parameter, value in zip(self.parameters, values, strict=True):
             parameter.data = value.to(parameter.dtype)
 
-    def _share(self, ids: Tensor) -> list[Tensor]:
-        return batches_of(ids[all_ranks().share])
+    def _share(self, examples: Sequence[Example]) -> list[Batch]:
+        return batched(examples[all_ranks().share])
 
-    @torch.no_grad()
+    @bf16_products(False)
     def _measure(self, values: Sequence[Tensor]) -> float:
         self._use(values)
-        own = sum(self.kl(batch) for ids in self.held_out for batch in self._share(ids))
-        return max(sum(all_ranks().from_each(own)), 0) / count_tokens(self.held_out)
+        own = sum(map(self.kl.value, self._share(self.held_out)))
+        return max(sum(all_ranks().from_each(own)), 0) / count_scored(self.held_out)
 
 
 @contextmanager
 def healing(
     student: PreTrainedModel,
     teacher: PreTrainedModel,
-    held_out: Sequence[Tensor],
+    held_out: Sequence[Example],
     layers: Sequence[int] | None,
     lr: float,
     compute_dtype: torch.dtype | None,
@@ -181,15 +181,15 @@ def healing(
     rates = {p: lr * unit for index in chosen for p, unit in _trained(student, index)}
     if not rates:
         raise ValueError("the model has no replaced blocks to heal: name a portable one's layers")
-    if not count_tokens(held_out):
+    if not held_out:
         raise ValueError("healing needs held-out tokens")
     best = [p.detach().clone(memory_format=torch.contiguous_format) for p in rates]
     dtype = compute_dtype_for(student, compute_dtype)
     try:
-        with running(teacher, dtype), running(student, dtype):
+        with running(teacher, dtype), running(student, dtype), bf16_products(not compute_dtype):
             for parameter in rates:
                 parameter.requires_grad_().grad = None
-            yield Healer(lambda ids: summed_kl(student, teacher, ids), held_out, rates, best)
+            yield Healer(Divergence(student, teacher), held_out, rates, best)
     finally:
         for parameter, value in zip(rates, best, strict=True):
             parameter.data, parameter.grad = value, None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..engine.kernels import bf16_products
 from ..runtime.families import decoder_layers
 from ..runtime.layers import block_replaced, layer_of, tap
 from .weights import read_block
@@ -50,7 +51,7 @@ def check_family(
         raise EndOfPass
 
     chosen = sorted(set(range(len(decoder_layers(model))) if layers is None else layers))
-    with ExitStack() as stack, suppress(EndOfPass):
+    with ExitStack() as stack, suppress(EndOfPass), bf16_products(False):
         stack.callback(model.train, model.training)
         model.eval()
         for index in chosen:

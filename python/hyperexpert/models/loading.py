@@ -139,11 +139,9 @@ def load_model(
     """A stock or a shrunk model for inference, by default in its checkpoint's dtype.
 
     FP8 and MXFP4 weights are unpacked. No code from the model's folder is run. With `offload`, a
-    folder for its files, the decoder layers stay on disk and run on the CPU.
+    folder for its files, the decoder layers stay on disk, and go to the device one at a time.
     """
     source, target = find_source(name), usable_device(device)
-    if offload and target.type != "cpu":
-        raise ValueError(f"a model whose layers stay on disk runs on the CPU, not on '{device}'")
     load_config(source)
     config, shapes = _whole_config(source), skeleton(source)
     for entry in _quantizations(config):
@@ -151,7 +149,7 @@ def load_model(
     loader: Any = ShrunkForCausalLM if is_shrunk(config) else _model_class(config)
     options = {"config": config, "dtype": dtype, "output_loading_info": True}
     if offload:
-        options |= {"device_map": device_map(shapes), "offload_folder": offload}
+        options |= {"device_map": device_map(shapes, target), "offload_folder": offload}
     try:
         if offload and (weights := _weights_to_convert(source, shapes)):
             loaded = loader.from_pretrained(None, state_dict=weights, **options)
@@ -169,7 +167,7 @@ def load_model(
     model.config.output_router_logits = False  # Their loss is for training.
     module: torch.nn.Module = model
     if offload:
-        take_over_layers(model, shapes, Path(offload))
+        take_over_layers(model, shapes, Path(offload), target)
     (module if offload else module.to(target)).eval()
     return model
 

@@ -28,11 +28,14 @@ class Offloaded(nn.Parameter):
 
     read: Callable[[], Tensor]  # The values. They map their file for as long as they live.
     folder: Path  # For whatever else of this model is offloaded.
+    place: torch.device  # Where it runs.
 
 
-def _placeholder(like: Tensor, read: Callable[[], Tensor], folder: Path) -> Offloaded:
+def _placeholder(
+    like: Tensor, read: Callable[[], Tensor], folder: Path, place: torch.device
+) -> Offloaded:
     parameter = Offloaded(torch.empty_like(like, device="meta"), requires_grad=False)
-    parameter.read, parameter.folder = read, folder
+    parameter.read, parameter.folder, parameter.place = read, folder, place
     return parameter
 
 
@@ -55,10 +58,10 @@ def offload(module: nn.Module, folder: Path | None) -> None:
         return
     path = folder / f"{uuid4().hex}.safetensors"
     present = {name: p for name, p in module.named_parameters() if not p.is_meta}
-    save_file({name: p.detach().contiguous() for name, p in present.items()}, path)
+    save_file({name: p.detach().cpu().contiguous() for name, p in present.items()}, path)
     for name, parameter in present.items():
         read = partial(lambda name: load_file(path)[name], name)
-        set_attributes(module, {name: _placeholder(parameter, read, folder)})
+        set_attributes(module, {name: _placeholder(parameter, read, folder, parameter.device)})
 
 
 @contextmanager
@@ -79,7 +82,7 @@ def _fill(module: nn.Module, spare: Spare) -> dict[str, object]:
         del spare[key]
     for key, parameter in absent.items():
         if key not in spare:
-            spare[key] = torch.empty_like(parameter, device="cpu")
+            spare[key] = torch.empty_like(parameter, device=parameter.place)
         spare[key].copy_(parameter.read())
     return set_attributes(module, {key[0]: nn.Parameter(spare[key], False) for key in absent})
 
@@ -117,26 +120,29 @@ def layers_path(model: PreTrainedModel) -> str:
     return str(next(path for path, module in model.named_modules() if module is layers))
 
 
-def device_map(model: PreTrainedModel) -> dict[str, str]:
+def device_map(model: PreTrainedModel, device: torch.device) -> dict[str, str | torch.device]:
     """accelerate wants entries that do not overlap: the layers, and all that branches off above."""
     path = layers_path(model)
-    steps, places = path.split("."), {path: "disk"}
+    steps, places = path.split("."), dict[str, str | torch.device]({path: "disk"})
+    place = "cpu" if device.type == "cpu" else device
     for depth, step in enumerate(steps):
         owner = model.get_submodule(".".join(steps[:depth]))
         own = (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
         others = (name for name, _ in (*owner.named_children(), *own) if name != step)
-        places |= {".".join([*steps[:depth], name]): "cpu" for name in others}
+        places |= {".".join([*steps[:depth], name]): place for name in others}
     return places
 
 
-def take_over_layers(model: PreTrainedModel, skeleton: PreTrainedModel, folder: Path) -> None:
+def take_over_layers(
+    model: PreTrainedModel, skeleton: PreTrainedModel, folder: Path, device: torch.device
+) -> None:
     """For a model loaded with that device map. It gets the skeleton's layers, which read their
     weights through those that accelerate manages."""
     managed, layers, in_use = decoder_layers(model), decoder_layers(skeleton), _LayerInUse()
     for name, like in managed.named_parameters():
         read = partial(_read_managed, managed, name)
-        set_attributes(layers, {name: _placeholder(like, read, folder)})
-    set_attributes(layers, dict(managed.named_buffers()))
+        set_attributes(layers, {name: _placeholder(like, read, folder, device)})
+    set_attributes(layers, {name: buffer.to(device) for name, buffer in managed.named_buffers()})
     for module in layers.modules():
         if getattr(module, "config", None) is skeleton.config.get_text_config():
             set_attributes(module, {"config": model.config.get_text_config()})

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..engine.kernels import EngineBlock, EngineKernels
+from ..engine.kernels import EngineBlock, EngineKernels, bf16_products
 from ..ops import suits_engine
 from ..runtime.layers import block_replaced
 from .weights import read_block
@@ -53,6 +53,13 @@ def running(
                 setattr(config, name, value)
         with EngineKernels():
             yield
+
+
+@contextmanager
+def working(model: PreTrainedModel, dtype: torch.dtype | None) -> Iterator[None]:
+    """`running`, for the bulk of a job: with bf16 products, unless the user has named a dtype."""
+    with running(model, dtype), bf16_products(dtype is None):
+        yield
 
 
 @contextmanager

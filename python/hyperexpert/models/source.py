@@ -36,10 +36,10 @@ class Source:
         shards = json.loads(index.read_bytes())["weight_map"].values()
         return [self.folder / name for name in set(shards)]
 
-    def other_files(self, without: Path) -> list[Path]:
+    def other_files(self, without: Path | None) -> list[Path]:
         """All that are not weights, relative to the folder. It skips hidden subfolders, and those
         that hold a trainer's checkpoint or an output of ours."""
-        found, seen = [], {without.resolve()}
+        found, seen = [], {without.resolve()} if without else set()
         for root, folders, names in os.walk(self.folder, followlinks=True):
             here = Path(root)
             foreign = here.name.startswith((".", "checkpoint-")) or "shrink.json" in names

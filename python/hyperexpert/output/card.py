@@ -2,11 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from ..evaluation.damage import Damage, Sample
+from ..files import size_text
 from ..healing.options import HealRecord
+from ..prompts.answering import JobRecord
 from ..runtime.layers import replacements
 from .record import Record
 
@@ -28,16 +32,72 @@ def summary(record: Record) -> list[str]:
         else ""
     )
     held_out, when = record.held_out, "Before healing, on" if record.healing else "On"
+    size = (
+        f" Its weights take {size_text(record.bytes)}, and its teacher's {size_text(teachers)}."
+        if record.bytes and (teachers := record.teacher_bytes)
+        else ""
+    )
     return [
+        *([_purpose(record.job)] if record.job else []),
         f"The {len(record.layers)} chosen blocks keep {change('parameters')}, and a token reads "
         f"at most {change('per_token')} in them. The whole model has {record.parameters:,}, "
-        f"and its teacher {record.teacher_parameters:,}.",
+        f"and its teacher {record.teacher_parameters:,}.{size}",
         f"{when} {held_out.tokens:,} held-out tokens of the kind that it was fitted on, its KL "
         f"to the teacher is {held_out.kl:.4f} nats, and both choose the same next token "
         f"{held_out.top1:.1%} of the time.{yours} Text of other kinds costs more.",
         *map(_healing, record.healing),
+        *(damage_in_words(record.damage) if record.damage else []),
         _generator(record),
     ]
+
+
+def _purpose(job: JobRecord) -> str:
+    form = "through the chat template" if job.are_chats else "as plain text, with no chat template"
+    return (
+        f"This model is for one job, and for nothing else: to answer prompts like the "
+        f"{job.prompts:,} that it was made from as its teacher does. Give it those {form}, and "
+        "decode greedily."
+    )
+
+
+def damage_in_words(damage: Damage) -> list[str]:
+    kinds = ", ".join(f"{kind} {kl:.3f}" for kind, kl in damage.kl_by_kind.items())
+    sentences = [
+        f"Its KL by kind of text, on a small sample of each: {kinds}.",
+        f"In greedy answers to everyday requests, {damage.repeats:.1%} of its word triples repeat, "
+        f"and {damage.teacher_repeats:.1%} of its teacher's.",
+    ]
+    if damage.same_answers is None:
+        return sentences
+    same = f"{damage.same_answers:.1%} of {damage.job_prompts} held-out prompts"
+    return [f"It gives the teacher's very answer to {same}.", *sentences]
+
+
+def sample_lines(sample: Sample) -> list[str]:
+    """Without the control characters that a terminal would obey."""
+    texts = {"request": sample.request, "teacher": sample.teacher, "model": sample.model}
+    return [f"{whose + ':':<9}{_one_line(text)}" for whose, text in texts.items()]
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def _verbatim(lines: Iterable[str]) -> str:
+    """Markdown reads no markup in indented lines."""
+    return "\n".join(f"    {line}" for line in lines)
+
+
+def _sections(record: Record) -> list[str]:
+    found = []
+    if record.job and (beginning := record.job.beginning.strip()):
+        found += ["Its prompts begin:", _verbatim(beginning.splitlines())]
+    if record.damage:
+        found += ["Some greedy answers, cut off where they are long:"]
+        found += [_verbatim(sample_lines(sample)) for sample in record.damage.samples]
+    if record.commands:
+        found += ["It was made by:", _verbatim(map(_one_line, record.commands))]
+    return found
 
 
 def _healing(healing: HealRecord) -> str:
@@ -87,7 +147,7 @@ pipeline_tag: text-generation
 
 # {title}, shrunk
 
-{(chr(10) * 2).join(summary(record))}
+{(chr(10) * 2).join(summary(record) + _sections(record))}
 
 ```python
 from transformers import {loader}, AutoTokenizer

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 from transformers import PreTrainedModel
 
+from ..evaluation.damage import Damage
 from ..healing.options import HealRecord
 from ..models.fingerprint import ends_fingerprint, fingerprint
 from ..models.source import Source
+from ..prompts.answering import JobRecord
 from ..runtime.families import entry_of
 from ..shrinking.record import ShrinkRecord
 
@@ -29,7 +31,12 @@ class Record(ShrinkRecord):
     teacher_ends: str | None = None  # The fingerprint of its embedding and its head.
     teacher_parameters: int
     parameters: int
+    bytes: int | None = None  # Of its weights,
+    teacher_bytes: int | None = None  # and of its teacher's.
     healing: list[HealRecord] = field(default_factory=list)
+    job: JobRecord | None = None  # If it is for one job alone.
+    damage: Damage | None = None
+    commands: list[str] = field(default_factory=list)  # That made it, with no folder's path.
 
 
 @dataclass(frozen=True, kw_only=True)

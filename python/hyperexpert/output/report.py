@@ -5,26 +5,31 @@ from dataclasses import asdict
 
 from .. import _engine
 from ..evaluation.comparison import Evaluation
+from ..evaluation.damage import Damage
+from ..evaluation.variants import Row
 from ..shrinking.record import LayerRecord, Mix
-from .card import summary
+from .card import sample_lines, summary
 from .record import Record
 
-EVALUATION_HEADER = ("model", "KL", "top-1", "cross-entropy", "parameters", "bytes", "tokens/s")
 
+def evaluation_table(evaluation: Evaluation) -> list[list[str]]:
+    """With its header."""
 
-def evaluation_rows(evaluation: Evaluation) -> list[list[str]]:
-    return [
-        [
-            row.name,
-            f"{row.kl:.4f}",
-            f"{row.top1_agreement:.1%}",
-            f"{row.cross_entropy:.4f}",
-            f"{row.parameters:,}",
-            f"{row.bytes:,}",
-            f"{row.tokens_per_second:.1f}" if row.tokens_per_second else "",
-        ]
-        for row in evaluation.rows
-    ]
+    def cells(row: Row) -> dict[str, str]:
+        answers = {"same answer": f"{row.same_answers:.1%}"} if evaluation.prompts else {}
+        return {
+            "model": row.name,
+            **answers,
+            "KL": f"{row.kl:.4f}",
+            "top-1": f"{row.top1_agreement:.1%}",
+            "cross-entropy": f"{row.cross_entropy:.4f}",
+            "parameters": f"{row.parameters:,}",
+            "bytes": f"{row.bytes:,}",
+            "tokens/s": f"{row.tokens_per_second:.1f}" if row.tokens_per_second else "",
+        }
+
+    rows = [*map(cells, evaluation.rows)]
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
 def report_page(record: Record | None, evaluation: Evaluation | None = None) -> str:
@@ -33,6 +38,8 @@ def report_page(record: Record | None, evaluation: Evaluation | None = None) -> 
         report.paragraph(sentence)
     if evaluation:
         _add_evaluation(report, evaluation)
+    if damage := (evaluation and evaluation.damage) or (record and record.damage):
+        _add_damage(report, damage)
     if record:
         for healing in record.healing:
             report.heading("Healing")
@@ -52,7 +59,8 @@ def _add_settings(report: _engine.Report, settings: dict[str, object]) -> None:
 def _add_evaluation(report: _engine.Report, evaluation: Evaluation) -> None:
     report.heading("Beside the alternatives")
     report.paragraph(f"In nats, over {evaluation.tokens:,} tokens of {evaluation.text}.")
-    report.table(EVALUATION_HEADER, evaluation_rows(evaluation))
+    header, *rows = evaluation_table(evaluation)
+    report.table(header, rows)
     kinds: dict[str, list[tuple[float, float]]] = {}
     for row in evaluation.rows[1:]:
         kind = "the teacher" if row.name.startswith("teacher") else row.name.partition(" at ")[0]
@@ -60,10 +68,20 @@ def _add_evaluation(report: _engine.Report, evaluation: Evaluation) -> None:
     report.chart("KL against size", "megabytes", "nats", list(kinds.items()), True)
 
 
+def _add_damage(report: _engine.Report, damage: Damage) -> None:
+    report.heading("The damage")
+    report.table(["kind of text", "KL"], [[k, f"{kl:.4f}"] for k, kl in damage.kl_by_kind.items()])
+    shares = {"teacher": damage.teacher_repeats, "model": damage.repeats}
+    report.table(["", "word triples that repeat"], [[k, f"{v:.1%}"] for k, v in shares.items()])
+    for sample in damage.samples:
+        for line in sample_lines(sample):
+            report.paragraph(line)
+
+
 def _add_layers(report: _engine.Report, record: Record) -> None:
     measured = "before healing" if record.healing else "this model"
     lines = [
-        ("predicted, before training", record.predicted),
+        ("expected", record.predicted),
         (f"{measured}, held out", [(record.kept(), record.held_out.kl)]),
     ]
     shares = [(x.layer, x.student.parameters / x.teacher.parameters) for x in record.layers]

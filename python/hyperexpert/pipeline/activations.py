@@ -22,14 +22,17 @@ SHARE_OF_GPU = 1 / 3  # Of what is free once the model is there. Fitting needs t
 class ActivationStore:
     """`folder` is where files go; by default, the system's place for temporary ones."""
 
-    def __init__(self, size: int = DEFAULT_BYTES, folder: Path | None = None) -> None:
-        self.free, self.folder = {CPU: size}, folder
+    def __init__(
+        self, size: int = DEFAULT_BYTES, folder: Path | None = None, on_gpu: int | None = None
+    ) -> None:
+        self.free, self.folder, self.on_gpu = {CPU: size}, folder, on_gpu
 
     @contextmanager
     def place(self, size: int, near: torch.device = CPU) -> Iterator[Place]:
         """Takes `size` bytes on that device or the CPU or, if they are not left, a new folder."""
         if near.type == "cuda" and near not in self.free:
-            self.free[near] = int(SHARE_OF_GPU * torch.cuda.mem_get_info(near)[0])
+            share = int(SHARE_OF_GPU * torch.cuda.mem_get_info(near)[0])
+            self.free[near] = share if self.on_gpu is None else min(share, self.on_gpu)
         device = next((own for own in (near, CPU) if size <= self.free.get(own, -1)), None)
         if device is None:
             with TemporaryDirectory(prefix="activations-", dir=self.folder) as folder:
@@ -73,6 +76,8 @@ class Pairs:
         self.rewind()
 
     def rewind(self) -> None:
+        for shard in self.folder.iterdir() if self.folder else ():
+            shard.unlink()
         self.rows, self.shards = 0, count()
 
     def add(self, x: Tensor, y: Tensor) -> None:
@@ -87,4 +92,4 @@ class Pairs:
     def cache(self) -> _engine.Cache:
         if self.folder:
             return _engine.open_cache(self.folder)
-        return engine_for(self.x.device).cache_of(self.x, self.y)
+        return engine_for(self.x.device).cache_of(self.x[: self.rows], self.y[: self.rows])

@@ -1,45 +1,69 @@
 """How far a model's predictions are from its teacher's."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from .stream import Stream
+from ..calibration.examples import NO_TOKEN
+from ..engine.kernels import bf16_products
+from .stream import Stream, rows_in_chunk
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Means over tokens, in nats. Cross-entropies leave out each window's first token."""
+    """Means over the predictions that count, in nats. A text's last one has no cross-entropy."""
 
     kl: float
     top1: float  # The share of tokens for which both models' likeliest next token is the same.
     cross_entropy: float
     teacher_cross_entropy: float
     tokens: int
+    # The share of examples in which that holds throughout. Along the teacher's greedy answer, that
+    # is the share for which the model would generate the very same. None if any is plain text.
+    same_answers: float | None = None
 
 
 @torch.no_grad()
-def compare(teacher: Stream, students: list[Stream], batches: int | None = None) -> list[Agreement]:
-    """Of streams of the same batches, or of the first so many, after the last layer."""
-    sums = torch.zeros(len(students), 4, dtype=torch.float64)
-    tokens = predicted = 0
-    for number, row in (
-        (n, row) for n in teacher.numbers[:batches] for row in range(len(teacher.batches[n]))
-    ):
-        wanted = teacher.logits(number, row).log_softmax(-1)
-        odds, best = wanted.exp(), wanted.argmax(-1)
-        following = teacher.batches[number][row, 1:].to(wanted.device)
-        own_loss = functional.nll_loss(wanted[:-1], following, reduction="sum")
-        tokens, predicted = tokens + len(wanted), predicted + len(following)
-        for total, student in zip(sums, students, strict=True):
-            given = student.logits(number, row).log_softmax(-1)
-            same = (given.argmax(-1) == best).sum()
-            loss = functional.nll_loss(given[:-1], following, reduction="sum")
-            kl = -given.sub_(wanted).mul_(odds).sum()
-            total += torch.tensor([float(value) for value in (kl, same, loss, own_loss)])
-    means = (sums / torch.tensor([tokens, tokens, predicted, predicted])).tolist()
-    if not all(math.isfinite(value) for row in means for value in row):
+@bf16_products(False)
+def compare(
+    teacher: Stream, students: list[Stream], numbers: Iterable[int] | None = None
+) -> list[Agreement]:
+    """Of streams of the same batches, after the last layer: over those batches, or all."""
+    chosen = teacher.numbers if numbers is None else numbers
+    batches = {n: teacher.batches[n] for n in chosen if teacher.batches[n].scored.any()}
+    figures = torch.cat([_by_token(teacher, students, number) for number in batches], 2).double()
+    if not figures.isfinite().all():
         raise ValueError("the predictions are not finite, so there is no result")
-    return [Agreement(max(kl, 0.0), top1, loss, own, tokens) for kl, top1, loss, own in means]
+    lengths = [size for batch in batches.values() for size in batch.scored.sum(1).tolist()]
+    predicted = sum(int((b.following[b.scored] != NO_TOKEN).sum()) for b in batches.values())
+    are_answers = all(example.answer for b in batches.values() for example in b.examples)
+    found = []
+    for kl, same, loss, own_loss in figures:
+        whole = [bool(answer.all()) for answer in torch.split(same, lengths)]
+        means = max(float(kl.mean()), 0.0), float(same.mean())
+        losses = float(loss.sum()) / predicted, float(own_loss.sum()) / predicted
+        share = sum(whole) / len(whole) if are_answers else None
+        found.append(Agreement(*means, *losses, len(kl), share))
+    return found
+
+
+def _by_token(teacher: Stream, students: list[Stream], number: int) -> Tensor:
+    """[students, 4, tokens]: the KL, whether the choices agree, and both cross-entropies."""
+    batch, rows = teacher.batches[number], rows_in_chunk(teacher.model)
+    columns = (batch.following[batch.scored], *(s.scored(number) for s in (teacher, *students)))
+    chunks = []
+    for following, target, *hidden in zip(*(torch.split(c, rows) for c in columns), strict=True):
+        wanted = teacher.logits(target).log_softmax(-1)
+        odds, best, following = wanted.exp(), wanted.argmax(-1), following.to(wanted.device)
+        own_loss, figures = functional.nll_loss(wanted, following, reduction="none"), []
+        for student, own in zip(students, hidden, strict=True):
+            given = student.logits(own).log_softmax(-1)
+            same = (given.argmax(-1) == best).float()
+            loss = functional.nll_loss(given, following, reduction="none")
+            kl = -given.sub_(wanted).mul_(odds).sum(-1)
+            figures.append(torch.stack([kl, same, loss, own_loss]))
+        chunks.append(torch.stack(figures).cpu())
+    return torch.cat(chunks, 2)

@@ -5,20 +5,42 @@ A plan is an estimate from a model's shapes, so a job is refused before any weig
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from .. import _engine
+from ..calibration.kv_caches import kv_bytes
 from ..calibration.windows import context_for
-from ..calibration.writing import CHAT_LENGTH, SAMPLE_LENGTH, kv_bytes, sequences_at_once
+from ..calibration.writing import CHAT_LENGTH, SAMPLE_LENGTH, sequences_at_once
 from ..files import size_text
 from ..runtime.families import decoder_layers
-from .activations import DEFAULT_BYTES
+from .activations import DEFAULT_BYTES, ActivationStore
 
 RUNTIME_BYTES = 500 << 20  # Python and PyTorch.
 BATCH_BYTES = 200 << 20  # The engine's buffers, and what a batch makes inside a layer.
 ON_DISK = "the model does not fit in memory, so its layers stay on disk"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    itemsize: int  # Of a weight, as the models run.
+    max_memory: int | None = None  # The user's limit for the host.
+    gpu: int | None = None  # The free bytes of the GPU that they run on, if they do.
+
+    @property
+    def host(self) -> int:
+        return min(self.max_memory or _engine.total_memory(), _engine.total_memory())
+
+    @property
+    def limit(self) -> int:
+        """Where the models run."""
+        return self.host if self.gpu is None else self.gpu
+
+    @property
+    def name(self) -> str:
+        return "memory" if self.gpu is None else "the GPU's memory"
 
 
 @dataclass(frozen=True)
@@ -37,6 +59,11 @@ class Needs:
 class MemoryPlan:
     on_disk: bool  # Whether the decoder layers stay there.
     activations: int  # The bytes of them to hold in memory.
+    peak: int = 0  # About the most that the job holds.
+    on_gpu: int = 0  # The bytes of activations to hold there first.
+
+    def store(self, folder: Path) -> ActivationStore:
+        return ActivationStore(self.activations, folder, self.on_gpu)
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -69,21 +96,21 @@ def writing_bytes(model: PreTrainedModel, tokens: int, on_disk: bool) -> int:
     )
 
 
-def memory_limit(max_memory: int | None) -> int:
-    return min(max_memory or _engine.total_memory(), _engine.total_memory())
-
-
-def plan_memory(needs_if: Callable[[bool], Needs], max_memory: int | None) -> MemoryPlan:
+def plan_memory(needs_if: Callable[[bool], Needs], hardware: Hardware) -> MemoryPlan:
     """needs_if(on_disk). Layers stay on disk only if they have to."""
-    limit = memory_limit(max_memory)
-    whole = needs_if(False)
-    on_disk = whole.memory() > limit and whole.weights > 0
+    on_disk = needs_if(False).memory() > hardware.limit
     needs = needs_if(on_disk)
-    if needs.memory() > limit:
-        how = " with one layer held at a time" if on_disk else ""
+    if needs.memory() > hardware.limit:
         raise ValueError(
-            f"the job needs {size_text(needs.memory())} of memory{how}, of which "
-            f"{size_text(needs.weights)} is weights, but there is {size_text(limit)}"
+            f"the job needs {size_text(needs.memory())} of {hardware.name} with one layer held at "
+            f"a time, of which {size_text(needs.weights)} is weights, but there is "
+            f"{size_text(hardware.limit)}"
         )
-    spare = limit - RUNTIME_BYTES - needs.weights - needs.working
-    return MemoryPlan(on_disk, spare if max_memory else min(spare, DEFAULT_BYTES))
+    spare, on_gpu = hardware.limit - RUNTIME_BYTES - needs.weights - needs.working, 0
+    if hardware.gpu is not None:  # The host only chooses neurons, and holds what spills.
+        spare, on_gpu = hardware.host - RUNTIME_BYTES - needs_if(True).working, spare
+    if spare < 0:
+        sizes = size_text(hardware.host - spare), size_text(hardware.host)
+        raise ValueError("the job needs {} of the host's memory, but there is {}".format(*sizes))
+    spare = spare if hardware.max_memory else min(spare, DEFAULT_BYTES)
+    return MemoryPlan(on_disk, spare, needs.memory(), on_gpu)

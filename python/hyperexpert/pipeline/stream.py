@@ -13,10 +13,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..calibration.examples import Batch
+from ..calibration.kv_caches import PrefixCaches
 from ..models.check import EndOfPass, hidden_of
 from ..runtime.families import decoder_layers, family_of
 from ..runtime.layers import layer_of, set_attributes, tap
 from .activations import Activations
+
+CHUNK_LOGITS = 1 << 24
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # What a layer is given beside its hidden states.
 Ends = Callable[[], AbstractContextManager[object]]  # Around each run of the embedding or the head.
@@ -45,21 +49,25 @@ def layers_bypassed(model: PreTrainedModel, forward: Callable[..., Tensor]) -> I
 
 
 class Stream:
-    """It starts before the first layer. A `number` is a batch's, and an `index` a layer's."""
+    """It starts before the first layer. A `number` is a batch's, and an `index` a layer's.
+
+    The batches begin with their prefixes, and go through a layer in order.
+    """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        batches: Sequence[Tensor],
+        batches: Sequence[Batch],
         hidden: Activations,
         ends: Ends = nullcontext,
     ) -> None:
         self.model, self.batches, self.hidden, self.ends = model, batches, hidden, ends
         self.numbers = range(len(batches))
         self.calls: list[list[Call]] = [[] for _ in batches]
-        for number, ids in enumerate(batches):
+        prefixes = PrefixCaches(model)
+        for number, batch in enumerate(batches):
             with torch.no_grad(), ends(), layers_bypassed(model, partial(self._record, number)):
-                model(ids.to(model.device), use_cache=False, logits_to_keep=1)
+                model(batch.ids.to(model.device), logits_to_keep=1, **prefixes.keywords(batch))
 
     def _record(self, number: int, hidden: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         if not self.calls[number]:
@@ -99,15 +107,24 @@ class Stream:
             self.output(index, number)
         return seen[0]
 
-    def logits(self, number: int, row: int, hidden: Tensor | None = None) -> Tensor:
-        """[time, vocabulary] for one sequence, once it has passed the last layer."""
-        last = self.hidden[number][row] if hidden is None else hidden
+    def scored(self, number: int) -> Tensor:
+        """[n, d]: the batch's hidden states where its predictions count."""
+        hidden = self.hidden[number]
+        return hidden[self.batches[number].scored.to(hidden.device)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
         with self.ends():
-            return head_logits(self.model, self.batches[number][row, None], last[None])[0]
+            return head_logits(self.model, hidden)
 
 
-def head_logits(model: PreTrainedModel, ids: Tensor, hidden: Tensor) -> Tensor:
-    """Of the last layer's output. The model's forward knows its last norm, and any scale or cap."""
-    with layers_bypassed(model, lambda *_, **__: hidden.to(model.device)):
-        logits: Tensor = model(ids.to(model.device), use_cache=False).logits
-    return logits.float()
+def rows_in_chunk(model: PreTrainedModel) -> int:
+    """Of logits."""
+    return int(max(CHUNK_LOGITS // model.config.get_text_config().vocab_size, 1))
+
+
+def head_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """Of the last layer's output [n, d]. The model's forward knows its last norm, and any scale."""
+    ids = torch.ones(len(hidden), 1, dtype=torch.long, device=model.device)
+    with layers_bypassed(model, lambda *_, **__: hidden[:, None].to(model.device)):
+        logits: Tensor = model(ids, use_cache=False).logits
+    return logits.squeeze(1).float()

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from ..runtime.hyper_expert import save_tensors
 from .activations import ActivationStore
 from .progress import Progress
 from .ranks import ALONE, Ranks
+from .user_cache import UserCache
 
 Noted = tuple[Tensors, str]  # With a text that goes in the file's metadata.
 
@@ -24,13 +25,29 @@ class Workspace:
     store: ActivationStore = field(default_factory=ActivationStore)
     ranks: Ranks = ALONE
     checkpoints: Path | None = None  # The first rank's folder for finished pieces of work.
+    user_cache: UserCache | None = None
 
     def stage(self, name: str, total: float) -> AbstractContextManager[Callable[[float], object]]:
         return self.progress.stage(name, total)
 
-    def cached(self, name: str, make: Callable[[], Tensors]) -> Tensors:
-        """What make() returned, now or in an earlier run that was interrupted."""
-        return self.cached_with_note(name, lambda: (make(), ""))[0]
+    def cached(self, name: str, make: Callable[[], Tensors], key: object = None) -> Tensors:
+        """What make() returned, now or in an earlier run that was interrupted. With a `key`, which
+        is all that it depends on beside the teacher, any earlier run may have made it."""
+        return self.cached_with_note(name, lambda: (self._reused(name, make, key), ""))[0]
+
+    def _reused(self, name: str, make: Callable[[], Tensors], key: object) -> Tensors:
+        if (cache := self.user_cache) is None or key is None:
+            return make()
+        if found := self.ranks.from_first(lambda: cache.load(key)):
+            self.progress.say(f"{name.replace('_', ' ')}: taken from the cache")
+            return found
+        tensors = make()
+        try:
+            if self.ranks.is_first:
+                cache.store(key, tensors)
+        except (OSError, SafetensorError) as error:
+            self.progress.say(f"{name.replace('_', ' ')}: not cached, because of {error}")
+        return tensors
 
     def cached_with_note(self, name: str, make: Callable[[], Noted]) -> Noted:
         if self.checkpoints is None:

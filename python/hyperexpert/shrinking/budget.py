@@ -23,14 +23,6 @@ def predicted_kl(surveys: Surveys, widths: Widths) -> float:
     return sum(found.kl(widths[index]) for index, found in surveys.items())
 
 
-def predicted_curve(surveys: Surveys, *, even: bool) -> list[tuple[float, float]]:
-    """The share of the parameters and the predicted KL, from the least size to nearly all."""
-    least, total = least_keep(surveys, even=even), sum(s.parameters for s in surveys.values())
-    shares = [least + (0.95 - least) * step / 12 for step in range(13)]
-    curve = [widths_for(surveys, share, even=even) for share in shares if share >= least]
-    return [(total_size(surveys, w) / total, predicted_kl(surveys, w)) for w in curve]
-
-
 def _each(surveys: Surveys, widths_of: Callable[[Survey], list[int]]) -> Widths:
     return {index: widths_of(found) for index, found in surveys.items()}
 
@@ -69,13 +61,3 @@ def widths_for(surveys: Surveys, keep: float, *, even: bool) -> Widths:
         return {i: [w and w // unit * new for w, unit, new in each[i]] for i in surveys}
     shared = iter(_engine.share_widths(mlps, int(keep * total + 1e-6), multiple))
     return _each(surveys, lambda found: [next(shared) for _ in found.costs])
-
-
-def keep_for(surveys: Surveys, kl: float, *, even: bool) -> float:
-    """The least share whose predicted KL is at most this."""
-    low, high = least_keep(surveys, even=even), 1.0
-    for _ in range(16):
-        middle = (low + high) / 2
-        fits = predicted_kl(surveys, widths_for(surveys, middle, even=even)) <= kl
-        low, high = (low, middle) if fits else (middle, high)
-    return high

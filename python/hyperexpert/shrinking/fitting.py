@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..calibration.data import Calibration
-from ..engine.kernels import on_engine
+from ..engine.kernels import bf16_products, on_engine
 from ..models.running import blocks_on_engine, cast_parameters
 from ..models.weights import read_block
 from ..pipeline.activations import Pairs
@@ -53,7 +53,8 @@ def fit_in_order(
 
         def measured(batches: int | None) -> Agreement:
             streams = fitting.held_out_teacher, [fitting.held_out_shrunk]
-            return driver.space.ranks.from_first(lambda: compare(*streams, batches))[0]
+            numbers = streams[0].numbers[-len(data.held_out) :][:batches]
+            return driver.space.ranks.from_first(lambda: compare(*streams, numbers))[0]
 
         users = measured(data.user_batches) if data.user_batches else None
         return Fitted(students, measured(None), users)
@@ -75,19 +76,20 @@ class _Fitting:
 
     def __call__(self, index: int) -> None:
         model = self.driver.model
-        with self.timing("running layers"):
+        with self.timing("checking"), bf16_products(False):
             ends_at_y = _step_and_compare(self.held_out_teacher, index)
         if self.shrunk:
             self.shrunk.enter(index, ends_at_y=ends_at_y)
         student = self._student(index) if index in self.students.layers else None
         more_to_fit = index < max(self.students.layers, default=-1)
-        with self.timing("running layers"):
-            if more_to_fit and self.teacher_passed < index:
-                with blocks_on_engine(model, [index]):
-                    self.teacher.step(index)
-            with block_replaced(model, index, student) if student else nullcontext():
+        if more_to_fit and self.teacher_passed < index:
+            with self.timing("running layers"), blocks_on_engine(model, [index]):
+                self.teacher.step(index)
+        with block_replaced(model, index, student) if student else nullcontext():
+            with self.timing("checking"), bf16_products(False):
                 self.held_out_shrunk.step(index)
-                if more_to_fit and self.shrunk:
+            if more_to_fit and self.shrunk:
+                with self.timing("running layers"):
                     self.shrunk.leave(self.teacher, has_drifted=bool(self.students.made))
         if student:
             self.driver.set_aside(student)
@@ -106,7 +108,8 @@ class _Fitting:
             return self.shrunk.block_input(number) if self.shrunk and self.students.made else x, y
 
         with self.timing("running layers"), blocks_on_engine(self.driver.model, [index]):
-            pairs, self.teacher_passed = self.driver.collect(pair), index
+            pairs = self.driver.collect(pair, self.students.surveys[index].prompt_weight)
+        self.teacher_passed = index
         self.driver.advance(SHARE_OF_RUNNING)
         return pairs
 

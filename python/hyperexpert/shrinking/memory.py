@@ -1,11 +1,12 @@
 """What shrinking needs of the memory and the disk."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
 from ..calibration.data import default_tokens
-from ..calibration.windows import BATCH_TOKENS
+from ..calibration.examples import BATCH_TOKENS
 from ..files import check_room
 from ..models.weights import count_values, read_block
 from ..pipeline import memory
@@ -16,9 +17,9 @@ UNEVENNESS = 1.75  # About the largest share that a layer keeps, over the mean s
 
 
 def plan_shrinking(
-    model: PreTrainedModel, options: Options, itemsize: int, max_memory: int | None, out: Path
+    model: PreTrainedModel, options: Options, hardware: memory.Hardware, out: Path
 ) -> memory.MemoryPlan:
-    """The model is a skeleton, and `itemsize` is 0 if its weights go to a GPU."""
+    """The model is a skeleton."""
     config = model.config.get_text_config()
     blocks = [read_block(model, index) for index in options.chosen_layers(model.config)]
     keep, width = options.keep or 1, config.hidden_size
@@ -32,11 +33,11 @@ def plan_shrinking(
     stages = memory.BATCH_BYTES + surveys + max(fitting, memory.logits_bytes(model, None))
 
     def needs(on_disk: bool) -> memory.Needs:
-        weights = itemsize * memory.values_held(model, on_disk)
-        working = stages + (0 if on_disk else students)
+        weights = hardware.itemsize * memory.values_held(model, on_disk)
+        working = stages + (0 if on_disk else students * hardware.itemsize // 4)
         return memory.Needs(weights, working, memory.writing_bytes(model, tokens, on_disk))
 
-    plan = memory.plan_memory(needs, max_memory)
+    plan = memory.plan_memory(needs, hardware)
     surveyed = min(tokens, SURVEY_BATCHES * BATCH_TOKENS) * (config.num_hidden_layers + 3)
     activations = 4 * width * max(4 * tokens, surveyed)
     files = 4 * memory.count_parameters(model) + (3 if options.max_kl else 1) * students
@@ -44,4 +45,8 @@ def plan_shrinking(
     files = (2 if plan.on_disk else 1) * files + surveys
     spilled = activations if activations > plan.activations else 0
     check_room(out, files + spilled, "the job", "Free some, or choose fewer --tokens")
-    return plan
+    held = needs(plan.on_disk)
+    fitting_peak = (
+        memory.RUNTIME_BYTES + held.weights + held.working + min(activations, plan.activations)
+    )
+    return replace(plan, peak=max(plan.peak, fitting_peak))

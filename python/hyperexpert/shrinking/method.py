@@ -9,24 +9,27 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..calibration.data import Calibration, default_tokens, gather
+from ..calibration.data import DEFAULT_TOKENS_RANGE, Calibration, default_tokens, gather
 from ..calibration.documents import read_text
 from ..calibration.duplicates import without_duplicates
-from ..calibration.windows import context_for, count_tokens
+from ..calibration.examples import count_tokens
+from ..calibration.windows import context_for
 from ..calibration.writing import Writer
 from ..engine.fitting import engine_for
 from ..models.check import check_family
 from ..models.fingerprint import teacher_of
 from ..models.portable import make_portable
-from ..models.running import cast_parameters, running
+from ..models.running import cast_parameters, running, working
 from ..models.weights import read_block
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import ALONE
 from ..pipeline.workspace import Workspace
+from ..prompts.answering import JobData
 from ..runtime.layers import replace_block
 from ..runtime.modeling_hyperexpert import make_saveable
-from .budget import Surveys, predicted_curve, widths_for
+from .budget import Surveys, widths_for
 from .fitting import Fitted, fit_in_order
+from .forecast import TRIAL_BATCHES, Forecast, Measured, trial
 from .options import Options
 from .record import LayerRecord, Mix, ShrinkRecord, Sizes
 from .rehearsal import check_shrinkable
@@ -69,35 +72,23 @@ def shrink_model(
     options: Options,
     space: Workspace,
     compute_dtype: torch.dtype | None = None,
+    job: JobData | None = None,
 ) -> ShrinkRecord:
     check_shrinkable(model, options)
-    options = replace(options, layers=options.chosen_layers(model.config))
     if why_not := engine_for(model.device).why_not:
         space.progress.say(f"{why_not}, so the CPU fits the students")
     teacher, stored_dtype = teacher_of(model), model.dtype
-    with running(model, compute_dtype):
-        # 1. Calibration data: the user's text, and the teacher's own.
-        data = _calibration_data(model, tokenizer, documents, options, space)
-        # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
-        surveys = _surveys(model, data, options, space)
-
-        def fit(keep: float) -> Fitted:
-            # 3. The budget: parameters go to the neurons that save the most KL.
-            widths = widths_for(surveys, keep, even=options.portable)
-            # 4. Layer by layer, choose neurons, refit and train, and 5. keep the best mix.
-            mixes = _mixes(options)
-            students = Students(model, surveys, keep, widths, mixes, options, stored_dtype, space)
-            return fit_in_order(model, data, students)
-
-        fitted = fit(options.keep) if options.keep else smallest_within(options, fit, surveys)
+    with working(model, compute_dtype):
+        method = Method(model, tokenizer, documents, job, options, space, stored_dtype)
+        fitted = method.fit(options.keep) if options.keep else method.search()
 
     record = ShrinkRecord(
-        options=options,
-        tokens=count_tokens(data.training),
+        options=method.options,
+        tokens=count_tokens(method.data.training),
         held_out=fitted.held_out,
         held_out_text=fitted.held_out_text,
-        layers=[_layer_record(fitted.students, index) for index in surveys],
-        predicted=predicted_curve(surveys, even=options.portable),
+        layers=[_layer_record(fitted.students, index) for index in method.surveys],
+        predicted=Forecast(method.surveys, [Measured.of(fitted)], even=options.portable).curve(),
         teacher=teacher,
         seconds=dict(space.progress.seconds),
     )
@@ -109,24 +100,77 @@ def shrink_model(
     return record
 
 
+class Method:
+    """The five steps. The first two serve every size. It leaves the model as it is."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        documents: Sequence[str],
+        job: JobData | None,
+        options: Options,
+        space: Workspace,
+        stored_dtype: torch.dtype,
+    ) -> None:
+        self.model, self.space, self.stored_dtype = model, space, stored_dtype
+        self.options = replace(options, layers=options.chosen_layers(model.config))
+        _check_family(model, tokenizer)
+        # 1. Calibration data: the user's text or prompts, and the teacher's own text.
+        writer = Writer(model, tokenizer, options.seed, space)
+        self.data = _calibration_data(writer, documents, job, options, space)
+        # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
+        self.surveys = _surveys(model, self.data, options, space)
+
+    def fit(self, keep: float) -> Fitted:
+        return self._fit(keep, self.options, self.space, self.data)
+
+    def _fit(self, keep: float, options: Options, space: Workspace, data: Calibration) -> Fitted:
+        # 3. The budget: parameters go to the neurons that save the most KL.
+        widths = widths_for(self.surveys, keep, even=options.portable)
+        # 4. Layer by layer, choose neurons, refit and train, and 5. keep the best mix.
+        given = keep, widths, _mixes(options), options, self.stored_dtype, space
+        return fit_in_order(self.model, data, Students(self.model, self.surveys, *given))
+
+    def trial(self, keep: float) -> Measured:
+        options = replace(self.options, generator=self.options.generator or 0)
+        self.space.progress.say(f"trying {keep:.0%} on a little of the text")
+        space = Workspace(Progress(quiet=self.space.progress.quiet), self.space.store)
+        fit = partial(self._fit, keep, options, space)
+        return self.space.ranks.from_first(lambda: trial(fit, self.data))
+
+    def search(self) -> Fitted:
+        limit, even = self.options.max_kl, self.options.portable
+        assert limit is not None
+        forecast = Forecast(self.surveys, [], even=even)
+        if len(self.data.training) > 2 * TRIAL_BATCHES:
+            forecast = Forecast(self.surveys, [self.trial(forecast.keep_for(limit))], even=even)
+        return smallest_within(limit, self.fit, forecast)
+
+
+def tokens_for(model: PreTrainedModel, options: Options, *, has_text: bool, has_job: bool) -> int:
+    """A job's text is narrow, and healing does most of its work."""
+    if options.tokens or not has_job:
+        return options.tokens or default_tokens(model, all_written=not has_text)
+    return max(default_tokens(model) // 4, DEFAULT_TOKENS_RANGE[0])
+
+
 def _check_family(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     probe = torch.tensor([tokenizer.encode("the family of this model is checked first")])
     check_family(model, probe[:, : context_for(model.config, None)])
 
 
 def _calibration_data(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    writer: Writer,
     documents: Sequence[str],
+    job: JobData | None,
     options: Options,
     space: Workspace,
 ) -> Calibration:
-    _check_family(model, tokenizer)
+    tokens = tokens_for(writer.model, options, has_text=bool(documents), has_job=bool(job))
+    given = writer, without_duplicates(documents), tokens, options.own_share
     with space.progress.timing("writing text"):
-        writer = Writer(model, tokenizer, options.seed, space)
-        tokens = options.tokens or default_tokens(model, all_written=not documents)
-        distinct, to_judge = without_duplicates(documents), options.max_kl is not None
-        return gather(writer, distinct, tokens, options.own_share, to_judge=to_judge)
+        return job.calibration(*given) if job else gather(*given, to_judge=bool(options.max_kl))
 
 
 def _surveys(
@@ -134,8 +178,11 @@ def _surveys(
 ) -> Surveys:
     sample, layers = data.training[:SURVEY_BATCHES], options.chosen_layers(model.config)
     measure = partial(survey, model, sample, layers, options.seed, replace(space, ranks=ALONE))
+    key = [[(e.ids, e.answer, e.shared) for e in b.examples] for b in sample], layers, options.seed
     with space.progress.timing("surveying"):
-        packed = space.cached("survey", lambda: space.ranks.from_first(lambda: pack(measure())))
+        packed = space.cached(
+            "survey", lambda: space.ranks.from_first(lambda: pack(measure())), key
+        )
     return with_units(model, {index: unpack(packed, index) for index in layers})
 
 

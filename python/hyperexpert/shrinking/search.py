@@ -2,20 +2,17 @@
 
 from collections.abc import Callable
 
-from .budget import Surveys, keep_for, predicted_kl
 from .fitting import Fitted
-from .options import Options
+from .forecast import Forecast, Measured
 
 CLOSE_ENOUGH, MOST_ROUNDS = 0.9, 4  # Once a round has met the limit.
 
 
-def smallest_within(options: Options, fit: Callable[[float], Fitted], surveys: Surveys) -> Fitted:
-    """The predicted KL only guides the search. Each round is fit(keep), which corrects it."""
-    assert options.max_kl is not None
-    limit = options.max_kl
-    best, aim, failed, rounds = None, limit, 0.0, 0
+def smallest_within(limit: float, fit: Callable[[float], Fitted], forecast: Forecast) -> Fitted:
+    """The forecast only guides the search. Each round is fit(keep), which corrects it."""
+    best, failed, rounds = None, 0.0, 0
     while best is None or (best.kl < CLOSE_ENOUGH * limit and rounds < MOST_ROUNDS):
-        keep = keep_for(surveys, aim, even=options.portable)
+        keep = forecast.keep_for((1 + CLOSE_ENOUGH) / 2 * limit)
         if best is None and keep <= failed:
             keep = min(failed + max((1 - failed) / 4, 0.01), 1.0)
         if best and not failed < keep < best.students.keep:
@@ -28,6 +25,5 @@ def smallest_within(options: Options, fit: Callable[[float], Fitted], surveys: S
             best = found
         else:
             failed = keep
-        predicted = predicted_kl(surveys, found.students.widths)
-        aim = predicted * (1 + CLOSE_ENOUGH) / 2 * limit / max(found.kl, 1e-12)
+        forecast = Forecast(forecast.surveys, [Measured.of(found)], even=forecast.even)
     return best

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from pydantic import TypeAdapter
@@ -55,7 +56,10 @@ class Students:
 
         def fit() -> Noted:
             pairs = capture()
-            return self.space.ranks.from_first(lambda: self._fit(index, teacher, pairs, advance))
+            with engine_for(self.model.device).turn():
+                return self.space.ranks.from_first(
+                    partial(self._fit, index, teacher, pairs, advance)
+                )
 
         # A portable model's widths must be even, so a student of another width is fitted again.
         widths = f"_widths_{max(self.widths[index])}" if self.mixes is None else ""

@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from .. import _engine
+from ..calibration.examples import Batch, Role
 from ..calibration.sampling import draw
 from ..engine.fitting import dense, engine_for
 from ..models.portable import portable_units
@@ -18,12 +19,13 @@ from ..models.running import blocks_on_engine
 from ..models.weights import count_values, read_block
 from ..pipeline.activations import Activations
 from ..pipeline.driver import Driver
-from ..pipeline.stream import Stream
+from ..pipeline.stream import Stream, rows_in_chunk
 from ..pipeline.workspace import Workspace
 from ..runtime.block import Block
 from ..runtime.layers import tap
 
 SURVEY_BATCHES = 16
+LEAST_PROMPT_WEIGHT = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Survey:
     fisher: Tensor  # M = E[g g^T] of the gradients at Y: an error e in Y costs e^T M e / 2 nats.
     costs: list[_engine.WidthCosts]  # Of its base, and then of each expert.
     parameters: int
+    prompt_weight: float = 1  # What an error costs at a prompt's token, against a scored one.
     units: Sequence[int] = ()  # For a portable model: see portable_units.
 
     def size(self, widths: Sequence[int]) -> int:
@@ -70,6 +73,7 @@ def pack(surveys: dict[int, Survey]) -> dict[str, Tensor]:
     packed = {}
     for index, found in surveys.items():
         packed[f"{index}.sensitivity"] = found.fisher
+        packed[f"{index}.prompt_weight"] = torch.tensor(found.prompt_weight)
         packed[f"{index}.sizes"] = torch.tensor(
             [found.parameters, *(c.per_neuron for c in found.costs)]
         )
@@ -84,12 +88,13 @@ def unpack(packed: dict[str, Tensor], index: int) -> Survey:
         _engine.WidthCosts(packed[f"{index}.kl.{number}"].tolist(), each, number > 0)
         for number, each in enumerate(per_neuron)
     ]
-    return Survey(packed[f"{index}.sensitivity"], costs, parameters)
+    prompt_weight = float(packed.get(f"{index}.prompt_weight", 1))
+    return Survey(packed[f"{index}.sensitivity"], costs, parameters, prompt_weight)
 
 
 def survey(
     model: PreTrainedModel,
-    batches: Sequence[Tensor],
+    batches: Sequence[Batch],
     layers: Sequence[int],
     seed: int,
     space: Workspace,
@@ -100,20 +105,23 @@ def survey(
 
     def forward(index: int) -> None:
         if index >= min(layers):
-            inputs[index] = driver.activations(batches)
+            inputs[index] = driver.activations(stream.batches)
             for number in stream.numbers:
                 inputs[index][number] = stream.hidden[number]
         with blocks_on_engine(model, [index]):
             stream.step(index)
 
     def backward(index: int) -> None:
-        gradients = engine.gram(driver.width)
+        gradients, weight = engine.gram(driver.width), _prompt_weight(stream, inputs[index])
         with tap(model, index, None, lambda rows: gradients.add(dense(rows, engine.device))):
-            pairs = driver.collect(partial(_step_back, stream, index, inputs.pop(index)))
+            pairs = driver.collect(partial(_step_back, stream, index, inputs.pop(index)), weight)
         if index in layers:
-            block, fisher = read_block(model, index), gradients.mean()
-            costs = engine.layer(block, pairs.cache(), fisher).costs()
-            found[index] = Survey(fisher, costs, count_values(block))
+            positions = sum(batch.ids.numel() for batch in stream.batches)
+            scored = sum(int(batch.scored.sum()) for batch in batches)
+            block, fisher = read_block(model, index), gradients.mean() * (positions / scored)
+            with engine.turn():
+                costs = engine.layer(block, pairs.cache(), fisher).costs()
+            found[index] = Survey(fisher, costs, count_values(block), weight)
 
     with Driver(model, batches, space) as driver:
         stream = driver.stream()
@@ -127,14 +135,33 @@ def survey(
 def _start_gradients(stream: Stream, seed: int) -> None:
     """Replaces the last hidden states by the gradient of a loss on the model's own guesses."""
     draws = torch.Generator().manual_seed(seed)
-    for number in stream.numbers:
-        hidden = stream.hidden[number].to(stream.model.device).clone().requires_grad_()
-        for row in range(len(hidden)):
-            logits = stream.logits(number, row, hidden[row])
-            targets = draw(logits.detach(), draws)
-            torch.autograd.backward(functional.cross_entropy(logits, targets, reduction="sum"))
-        assert hidden.grad is not None
-        stream.hidden[number] = hidden.grad
+    for number, batch in enumerate(stream.batches):
+        gradient, chunks = torch.zeros_like(stream.hidden[number]), list[Tensor]()
+        for hidden in torch.split(stream.scored(number), rows_in_chunk(stream.model)):
+            if len(hidden):
+                logits = stream.logits(own := hidden.detach().requires_grad_())
+                loss = functional.cross_entropy(
+                    logits, draw(logits.detach(), draws), reduction="sum"
+                )
+                chunks += torch.autograd.grad(loss, own)
+        if chunks:
+            gradient[batch.scored.to(gradient.device)] = torch.cat(chunks)
+        stream.hidden[number] = gradient
+
+
+def _prompt_weight(stream: Stream, inputs: Activations) -> float:
+    """From the mean of |g|^2 |x|^2 in each role, since errors count relative to x."""
+    sums, counts = torch.zeros(2, len(Role), dtype=torch.float64)
+    for number, batch in enumerate(stream.batches):
+        if (batch.roles == Role.PROMPT).any():
+            gradient, size = (t[number].float().norm(dim=2).cpu() for t in (stream.hidden, inputs))
+            roles = batch.roles.flatten().long()
+            sums.index_add_(0, roles, (gradient * size).flatten().double().square())
+            counts += roles.bincount(minlength=len(Role))
+    means = sums / counts
+    return float(
+        (means[Role.PROMPT] / means[Role.SCORED]).nan_to_num(1).clamp(LEAST_PROMPT_WEIGHT, 1)
+    )
 
 
 @torch.enable_grad()

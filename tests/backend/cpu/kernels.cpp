@@ -119,6 +119,37 @@ auto needs(hx::CpuIsa isa) {
   });
 }
 
+/// The result is that of exact products of the rounded factors, in every layout.
+void check_bf16_products() {
+  hx::Rng rng(7);
+  const hx::Index m = 13;
+  const hx::Index n = 107;
+  const hx::Index k = 133;
+  const auto a = hx::randn<B, float>({m * k}, rng);
+  const auto b = hx::randn<B, float>({k * n}, rng);
+  const auto rounded = [](const auto& t) { return hx::cast<float>(hx::cast<hx::bfloat16>(t)); };
+  for (const int layout : {0, 1, 2, 3}) {
+    const auto product = [&](const auto& left, const auto& right) {
+      hx::Tensor<B, float> c({m, n});
+      const hx::Factor<float> first{left.data(), layout / 2 == 1 ? m : k, layout / 2 == 1};
+      const hx::Factor<float> second{right.data(), layout % 2 == 1 ? k : n, layout % 2 == 1};
+      hx::multiply_matrices<B>(hx::Product<float>{m, n, k, first, second, c.mutable_data(), n});
+      return support::values(c);
+    };
+    const auto exact = product(a, b);
+    const auto expected = product(rounded(a), rounded(b));
+    const hx::Bf16Products faster;
+    BOOST_TEST(support::distance(product(a, b), expected) < 1e-4);
+    BOOST_TEST(support::distance(expected, exact) > 1e-3);
+    auto with_nan = a.clone();
+    with_nan.mutable_span()[0] = hx::detail::bit_cast<float>(~std::uint32_t{0});
+    BOOST_TEST(std::isnan(product(with_nan, b)[0]));
+    const hx::Bf16Products exact_again(false);
+    BOOST_TEST((product(a, b) == exact));
+  }
+  BOOST_TEST(!hx::Bf16Products::active());
+}
+
 BOOST_AUTO_TEST_CASE(portable) {
   check_isa(hx::CpuIsa::portable);
   check_ragged_products<double, double>("double", hx::multiply_matrices<B, double, double>);
@@ -127,10 +158,12 @@ BOOST_AUTO_TEST_CASE(avx2, *needs(hx::CpuIsa::avx2)) { check_isa(hx::CpuIsa::avx
 BOOST_AUTO_TEST_CASE(avx512, *needs(hx::CpuIsa::avx512)) { check_isa(hx::CpuIsa::avx512); }
 BOOST_AUTO_TEST_CASE(avx512_bf16, *needs(hx::CpuIsa::avx512_bf16)) {
   check_isa(hx::CpuIsa::avx512_bf16);
+  check_bf16_products();
 }
 BOOST_AUTO_TEST_CASE(neon, *needs(hx::CpuIsa::neon)) { check_isa(hx::CpuIsa::neon); }
 BOOST_AUTO_TEST_CASE(neon_bf16, *needs(hx::CpuIsa::neon_bf16)) {
   check_isa_in<hx::bfloat16>(hx::CpuIsa::neon_bf16);
+  check_bf16_products();
 }
 
 BOOST_AUTO_TEST_CASE(another_architectures_instruction_set_is_no_limit) {

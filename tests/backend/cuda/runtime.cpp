@@ -120,6 +120,15 @@ BOOST_AUTO_TEST_CASE(a_refused_allocation_is_tried_again_after_trimming_the_pool
   emulator::pool_is_fragmented = false;
 }
 
+BOOST_AUTO_TEST_CASE(unused_memory_goes_back_to_the_driver_on_request) {
+  const Ints kept({3}, counting(3));
+  static_cast<void>(Ints({3}));
+  emulator::pool_is_fragmented = true;
+  hx::release_cuda_memory();
+  BOOST_TEST(!std::exchange(emulator::pool_is_fragmented, false));
+  BOOST_TEST(kept.to_vector() == counting(3));
+}
+
 BOOST_AUTO_TEST_CASE(tf32_is_used_only_when_allowed) {
   const auto x = hx::full<Gpu, float>({2, 2}, 1);
   hx::Recorder<Gpu> recorder;

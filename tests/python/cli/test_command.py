@@ -119,7 +119,9 @@ def test_context_is_the_length_of_the_teachers_own_windows_too(
 ):
     lengths = []
     monkeypatch.setattr(
-        cli, "measure", lambda v, b, s: lengths.extend(x.shape[1] for x in b) or measure(v, b, s)
+        cli,
+        "measure",
+        lambda v, b, s: lengths.extend(x.ids.shape[1] for x in b) or measure(v, b, s),
     )
     evaluate(capsys, finished, teacher, "--tokens", 512, "--context", 12)
     assert max(lengths) == 12 and lengths.count(12) >= len(lengths) - 1

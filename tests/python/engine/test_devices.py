@@ -35,3 +35,12 @@ def test_so_does_an_install_without_one():
         CPU,
         "this install has no engine for meta",
     )
+
+
+def test_each_allocator_hands_back_its_memory_for_the_others_turn(module, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "empty_cache", module.empty_cache)
+    engine = choose(DEVICE)
+    module.reset_mock()
+    with engine.turn():
+        module.fit()
+    assert [name for name, *_ in module.method_calls] == ["empty_cache", "fit", "release_memory"]

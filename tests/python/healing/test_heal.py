@@ -13,9 +13,11 @@ import hyperexpert
 import pytest
 import torch
 from commands import Killed, contents, page_text, shrink, teacher_in, weights
+from hyperexpert.calibration.examples import Batch, Example, plain_examples
 from hyperexpert.cli.main import main
 from hyperexpert.folder import load_folder
-from hyperexpert.healing import divergence, rounds, stages
+from hyperexpert.healing import rounds, stages
+from hyperexpert.healing.divergence import Divergence
 from hyperexpert.healing.options import HealOptions
 from hyperexpert.models.portable import make_portable
 from hyperexpert.models.weights import read_block
@@ -60,15 +62,34 @@ def changed(before, after):
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma4-per-layer-input", "gpt2", "granitemoe"])
 def test_chunks_give_the_kl_and_gradient_of_a_plain_pass(name, ids, monkeypatch):
-    monkeypatch.setattr(divergence, "CHUNK_LOGITS", 200)
+    monkeypatch.setattr("hyperexpert.pipeline.stream.CHUNK_LOGITS", 200)
     student, teacher = pair(name)
     trained = list(decoder_layers(student.requires_grad_(False))[1:].parameters())
     for parameter in trained:
         parameter.requires_grad_()
     expected = plain_kl(student, teacher, ids) * ids.numel()
     gradients = torch.autograd.grad(expected, trained, allow_unused=True)
-    found = divergence.summed_kl(student, teacher, ids)
-    assert found == pytest.approx(expected.item(), 1e-4)
+    kl, batch = Divergence(student, teacher), Batch(plain_examples(ids))
+    kl.add_gradient(batch)
+    assert kl.value(batch) == pytest.approx(expected.item(), 1e-4)
+    torch.testing.assert_close([p.grad for p in trained], list(gradients), rtol=1e-3, atol=1e-4)
+
+
+def test_only_the_answers_count_and_the_gradient_passes_through_the_prefix():
+    (student, teacher), prefix = pair("llama"), [2, 11, 6, 20, 13]
+    trained = list(decoder_layers(student.requires_grad_(False))[1].parameters())
+    for parameter in trained:
+        parameter.requires_grad_()
+    examples = [Example([*prefix, 4, 5, 6, 7, 8], 8, 5), Example([*prefix, 9, 9, 7], 6, 5)]
+    expected = 0
+    for example in examples:
+        logits = (m(torch.tensor([example.ids])).logits[0] for m in (student, teacher))
+        given, wanted = (own[example.answer - 1 : -1].log_softmax(-1) for own in logits)
+        expected += (wanted.exp() * (wanted - given)).sum()
+    gradients = torch.autograd.grad(expected, trained)
+    kl = Divergence(student, teacher)
+    kl.add_gradient(Batch(examples))
+    assert kl.value(Batch(examples)) == pytest.approx(expected.item(), 1e-4)
     torch.testing.assert_close([p.grad for p in trained], list(gradients), rtol=1e-3, atol=1e-4)
 
 

@@ -11,13 +11,14 @@ from hyperexpert.models.fingerprint import fingerprint
 from hyperexpert.models.loading import load_model
 from hyperexpert.models.offloading import loaded
 from hyperexpert.models.running import running
+from hyperexpert.pipeline.memory import Hardware
 from hyperexpert.runtime.families import decoder_layers
 from hyperexpert.shrinking.memory import plan_shrinking
 from hyperexpert.shrinking.options import Options
 from published import tensors_in
 from safetensors.torch import save_file
 from tiny import LAYERS, read_cache, save_teacher, tiny_model
-from transformers import AutoModelForCausalLM, GraniteMoeConfig
+from transformers import AutoModelForCausalLM, GraniteMoeConfig, Qwen3MoeConfig
 
 
 def teacher_in(folder, name):
@@ -116,8 +117,38 @@ def test_layers_stay_on_disk_only_if_they_have_to(tmp_path, monkeypatch):
     config = GraniteMoeConfig(**sizes, **counts, num_local_experts=32, tie_word_embeddings=True)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    assert not plan_shrinking(model, Options(0.33), 4, None, tmp_path).on_disk
-    assert plan_shrinking(model, Options(0.33), 4, 2 << 30, tmp_path).on_disk
-    assert plan_shrinking(model, Options(0.5, portable=True), 4, 2 << 30, tmp_path).on_disk
+    assert not plan_shrinking(model, Options(0.33), Hardware(4), tmp_path).on_disk
+    assert plan_shrinking(model, Options(0.33), Hardware(4, 2 << 30), tmp_path).on_disk
+    assert plan_shrinking(
+        model, Options(0.5, portable=True), Hardware(4, 2 << 30), tmp_path
+    ).on_disk
     with pytest.raises(ValueError, match="with one layer held at a time"):
-        plan_shrinking(model, Options(0.33), 4, 1 << 30, tmp_path)
+        plan_shrinking(model, Options(0.33), Hardware(4, 1 << 30), tmp_path)
+
+
+def test_a_gpu_that_cannot_hold_teacher_and_students_gets_a_layer_at_a_time(tmp_path, monkeypatch):
+    """Qwen3-30B-A3B's shapes in a sixth of its depth."""
+    monkeypatch.setattr("hyperexpert._engine.total_memory", lambda: 16 << 30)
+    monkeypatch.setattr("hyperexpert.shrinking.memory.check_room", lambda *_: None)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(Qwen3MoeConfig(num_hidden_layers=8))
+
+    def plan(gigabytes):
+        return plan_shrinking(model, Options(0.5), Hardware(2, gpu=gigabytes * 10**9), tmp_path)
+
+    assert not plan(80).on_disk  # And the host is not asked to hold the students.
+    assert plan(24).on_disk
+    with pytest.raises(ValueError, match="of the GPU's memory with one layer held at a time"):
+        plan(8)
+
+
+def test_an_offloaded_layer_is_read_onto_the_device_that_it_runs_on(tmp_path):
+    """The meta device stands in for a GPU."""
+    model = load_model(teacher_in(tmp_path, "llama"), offload=tmp_path / "weights")
+    layer = decoder_layers(model)[0]
+    for parameter in layer.parameters():
+        parameter.place = torch.device("meta")
+    with loaded(layer):
+        assert {(type(p), p.device.type) for p in layer.parameters()} == {
+            (torch.nn.Parameter, "meta")
+        }

@@ -22,6 +22,7 @@ echo '{"seconds": [0.002, 0.004, 0.9]}'
 """
 PYTHON = f"""
 [[ $1 == -c ]] && exec '{sys.executable}' "$@"
+[[ $1 == *decoder.py ]] && echo '| step, bf16 | 30.0 | 10.0 (ours is 3.00x) |'
 echo a warning; echo '{{"seconds": [0.006]}}'
 """
 
@@ -54,6 +55,7 @@ def test_the_verdict_and_the_ratio_come_before_the_rest(gpu_check):
     assert status == 0
     order = [FIRST_VERDICT + "correct", RATIO, "building test_cuda:", "all tests: correct"]
     order += ["building package: passed", "shrink, heal and evaluate: passed"]
+    order += ["gated form's bf16 step against PyTorch " + RATIO, "RATIO: the decoder"]
     assert sorted(order, key=result.index) == order
 
 

@@ -8,7 +8,7 @@ from tiny import ROOT
 PACKAGE = ROOT / "python/hyperexpert"
 METHODS = ["shrinking", "healing", "evaluation", "distilling"]
 ORDER = ["_engine", "runtime", "files", "ops", "engine", "models", "folder", "calibration"]
-ORDER += ["pipeline", *METHODS, "output", "cli"]
+ORDER += ["prompts", "pipeline", *METHODS, "output", "cli"]
 SOURCES = [path for path in PACKAGE.rglob("*.py") if not path.stem.startswith("__")]
 
 

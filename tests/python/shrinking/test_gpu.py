@@ -7,8 +7,10 @@ import random
 import hyperexpert
 import pytest
 import torch
+from commands import force_to_disk
 from hyperexpert.cli.main import main
 from hyperexpert.engine.fitting import engine_for
+from hyperexpert.output.record import read_record
 from hyperexpert.pipeline import activations
 from tiny import VOCABULARY, save_teacher, tiny_model
 
@@ -59,3 +61,13 @@ def test_the_commands_run_in_bf16_and_write_folders_for_a_cpu(name, tmp_path, te
         return json.loads(capsys.readouterr().out)["kl"]
 
     assert kl("--baselines", *cuda) == pytest.approx(kl(), abs=1e-3)
+
+
+def test_a_layer_at_a_time_gives_the_same_model(tmp_path, monkeypatch):
+    teacher = save_teacher(tiny_model("mixtral"), tmp_path / "teacher")
+    command = ["shrink", teacher, "--keep", "0.5", "--tokens", "2048", "--device", "cuda", "--out"]
+    main([*command, str(tmp_path / "whole")])
+    force_to_disk(monkeypatch)
+    main([*command, str(tmp_path / "streamed")])
+    whole, streamed = (read_record(tmp_path / name).held_out.kl for name in ("whole", "streamed"))
+    assert streamed == pytest.approx(whole, rel=1e-3)

@@ -109,7 +109,9 @@ def test_training_helps_and_the_record_tells_the_truth(name, tokenizer):
     assert kl_between(teacher, trained, [fresh]) < 0.9 * kl_between(teacher, refitted, [fresh])
     held_out = gather(Writer(teacher, tokenizer, 0, Workspace()), [text], 4096, 0).held_out
     recorded = trained.shrink_record["held_out"]["kl"]
-    assert recorded == pytest.approx(kl_between(teacher, trained, held_out), rel=1e-3)
+    assert recorded == pytest.approx(
+        kl_between(teacher, trained, [b.ids for b in held_out]), rel=1e-3
+    )
 
 
 def test_only_the_chosen_layers_change_and_the_model_keeps_its_state(tokenizer):

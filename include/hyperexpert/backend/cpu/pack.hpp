@@ -1,7 +1,8 @@
 #pragma once
 
 // Copies a block of a factor into the layout that the packed kernel reads. The unit is a 32-bit
-// word: one float, one widened bfloat16, or a pair of bfloat16 that are neighbours along k.
+// word: one float, one widened bfloat16, or a pair of bfloat16 that are neighbours along k. Floats
+// that go into pairs are rounded on the way.
 
 #include <cstdint>
 
@@ -11,6 +12,11 @@
 #if defined(HX_X86) || defined(HX_NEON)
 
 namespace hyperexpert::detail::cpu {
+
+// A float is rounded by adding half of a bfloat16's last place, which is its sign and exponent over
+// 256. Its upper half is then the result. Unlike adding to its bits, that leaves a NaN a NaN.
+inline constexpr std::uint32_t sign_and_exponent = 0xff800000;
+inline constexpr float half_place = 1.0F / 256;
 
 #ifdef HX_X86
 
@@ -25,6 +31,24 @@ HX_AVX2 inline void load_pairs(Avx2::Vector& v, const bfloat16* from) {
 HX_AVX2 inline void pair_with(Avx2::Vector& v, const Avx2::Vector& second) {
   const __m256i low = _mm256_srli_epi32(_mm256_castps_si256(v.value), 16);
   v.value = _mm256_or_ps(_mm256_castsi256_ps(low), second.value);
+}
+
+HX_AVX2 inline void load_rounded(Avx2::Vector& v, const float* from) {
+  const auto bits = [](std::uint32_t mask) { return bit_cast<float>(mask); };
+  const __m256 x = _mm256_loadu_ps(from);
+  const __m256 power = _mm256_and_ps(x, _mm256_set1_ps(bits(sign_and_exponent)));
+  v.value = _mm256_and_ps(_mm256_fmadd_ps(power, _mm256_set1_ps(half_place), x),
+                          _mm256_set1_ps(bits(0xffff0000)));
+}
+
+HX_AVX2 inline void load_pairs(Avx2::Vector& v, const float* from) {
+  Avx2::Vector second;
+  load_rounded(v, from);
+  load_rounded(second, from + Avx2::lanes);
+  const __m256i mixed =
+      _mm256_packus_epi32(_mm256_srli_epi32(_mm256_castps_si256(v.value), 16),
+                          _mm256_srli_epi32(_mm256_castps_si256(second.value), 16));
+  v.value = _mm256_castsi256_ps(_mm256_permute4x64_epi64(mixed, 0xd8));
 }
 
 /// Transposes 8 × 8 words: single words, then pairs of them, then halves of vectors.
@@ -63,6 +87,20 @@ inline void pair_with(Neon::Vector& v, const Neon::Vector& second) {
       vtrn2q_u16(vreinterpretq_u16_f32(v.value), vreinterpretq_u16_f32(second.value)));
 }
 
+inline void load_rounded(Neon::Vector& v, const float* from) {
+  const float32x4_t x = vld1q_f32(from);
+  const uint32x4_t power = vandq_u32(vreinterpretq_u32_f32(x), vdupq_n_u32(sign_and_exponent));
+  v.value = vfmaq_n_f32(x, vreinterpretq_f32_u32(power), half_place);
+}
+
+inline void load_pairs(Neon::Vector& v, const float* from) {
+  Neon::Vector second;
+  load_rounded(v, from);
+  load_rounded(second, from + Neon::lanes);
+  v.value = vreinterpretq_f32_u16(
+      vuzp2q_u16(vreinterpretq_u16_f32(v.value), vreinterpretq_u16_f32(second.value)));
+}
+
 /// Transposes 4 × 4 words, by interleaving the rows two apart, twice.
 inline void transpose(Neon::Vector (&v)[4]) {
   const float32x4x2_t even = vzipq_f32(v[0].value, v[2].value);
@@ -74,6 +112,15 @@ inline void transpose(Neon::Vector (&v)[4]) {
 }
 
 #endif
+
+HX_PACK inline void load_rounded(Packer::Vector& v, const bfloat16* from) { Packer::load(v, from); }
+
+inline std::uint32_t rounded_bits(bfloat16 x) { return x.bits; }
+
+inline std::uint32_t rounded_bits(float x) {
+  const auto power = bit_cast<float>(bit_cast<std::uint32_t>(x) & sign_and_exponent);
+  return bit_cast<std::uint32_t>(x + power * half_place) >> 16;
+}
 
 /// A stored matrix [rows, columns], read as words. A pair takes two rows or two columns, whichever
 /// run along k; an odd last element is paired with zero.
@@ -94,8 +141,8 @@ struct Words {
       return widen(*first);
     } else {
       const bool whole = (row + 1) * RowStep <= rows && (column + 1) * ColumnStep <= columns;
-      const std::uint32_t second = whole ? first[RowStep == 2 ? stride : 1].bits : 0U;
-      return bit_cast<float>(first->bits | second << 16);
+      const std::uint32_t second = whole ? rounded_bits(first[RowStep == 2 ? stride : 1]) : 0U;
+      return bit_cast<float>(rounded_bits(*first) | second << 16);
     }
   }
 
@@ -105,8 +152,8 @@ struct Words {
       load_pairs(v, first);
     } else if constexpr (RowStep == 2) {
       Packer::Vector second;
-      Packer::load(v, first);
-      Packer::load(second, first + stride);
+      load_rounded(v, first);
+      load_rounded(second, first + stride);
       pair_with(v, second);
     } else {
       Packer::load(v, first);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "hyperexpert/backend/cpu/product_packed.hpp"
 #include "hyperexpert/backend/cpu/product_portable.hpp"
@@ -46,6 +47,36 @@ void serial_product(const Product<T, Out>& p) {
   portable_product(p);
 }
 
+template <class T, class Out>
+using SerialProduct = void (*)(const Product<T, Out>&);
+
+/// While it lives, the large fp32 products that this thread asks for go to another kernel or, with
+/// a null, to the usual one. So only a program that names a kernel has to compile it.
+class LargeFloatProducts {
+ public:
+  explicit LargeFloatProducts(SerialProduct<float, float> kernel)
+      : before_(std::exchange(chosen(), kernel)) {}
+  ~LargeFloatProducts() { chosen() = before_; }
+  LargeFloatProducts(const LargeFloatProducts&) = delete;
+  LargeFloatProducts& operator=(const LargeFloatProducts&) = delete;
+
+  static SerialProduct<float, float>& chosen() {
+    thread_local SerialProduct<float, float> kernel = nullptr;
+    return kernel;
+  }
+
+ private:
+  SerialProduct<float, float> before_;
+};
+
+template <class T, class Out>
+SerialProduct<T, Out> kernel_for(const Product<T, Out>& p, SerialProduct<float, float> large) {
+  if constexpr (std::same_as<T, float>) {
+    if (large != nullptr && p.m > streaming_rows && smaller(p.n, p.k) >= 96) return large;
+  }
+  return serial_product<T, Out>;
+}
+
 /// One of `pieces` bands of rows, which have equal shares of c's lower triangle.
 template <class T, class Out>
 Product<T, Out> band_of(const Product<T, Out>& p, Index piece, Index pieces) {
@@ -59,8 +90,8 @@ Product<T, Out> band_of(const Product<T, Out>& p, Index piece, Index pieces) {
 /// Runs one of `pieces` blocks of c. The blocks are as square as possible, because each packs its
 /// own rows of a and columns of b. No sum is split, so no thread waits for another.
 template <class T, class Out>
-void run_piece(const Product<T, Out>& p, Index piece, Index pieces) {
-  if (p.reach == 0) return serial_product(band_of(p, piece, pieces));
+void run_piece(const Product<T, Out>& p, Index piece, Index pieces, SerialProduct<T, Out> kernel) {
+  if (p.reach == 0) return kernel(band_of(p, piece, pieces));
   Index down = 1;
   for (Index count = 2; count <= pieces; ++count) {
     if (pieces % count == 0 &&
@@ -72,7 +103,7 @@ void run_piece(const Product<T, Out>& p, Index piece, Index pieces) {
   const Index columns = round_up(ceil_div(p.n, pieces / down), 32);
   const Index row = piece % down * rows;
   const Index column = piece / down * columns;
-  if (row < p.m && column < p.n) serial_product(block_of(p, row, rows, column, columns));
+  if (row < p.m && column < p.n) kernel(block_of(p, row, rows, column, columns));
 }
 
 }  // namespace detail::cpu
@@ -94,15 +125,16 @@ struct Kernel<Products<T, Out>, EigenCpu> {
     Index whole_total = 1;
     for (const auto& p : products.list) whole_total += stays_whole(p) ? work(p) : 0;
 
+    const auto large = detail::cpu::LargeFloatProducts::chosen();
     detail::cpu::parallel_for(threads, [&](Index thread) {
       Index before = 0;
       for (const auto& p : products.list) {
+        const auto kernel = detail::cpu::kernel_for(p, large);
         if (!stays_whole(p)) {
-          detail::cpu::run_piece(p, thread, threads);
+          detail::cpu::run_piece(p, thread, threads, kernel);
           continue;
         }
-        if ((before + work(p) / 2) * threads / whole_total == thread)
-          detail::cpu::serial_product(p);
+        if ((before + work(p) / 2) * threads / whole_total == thread) kernel(p);
         before += work(p);
       }
     });

@@ -59,7 +59,7 @@ class PackedProduct {
   /// Rows of words along k. Floats that lie so already are copied only if read many times.
   Factor<float> prepare_a(Index k, Index count) const {
     const Factor<T> a = from(p_.a, 0, k);
-    if constexpr (std::same_as<T, float>) {
+    if constexpr (std::same_as<T, float> && !Isa::pairs) {
       if (!a.transposed && p_.n <= 4 * Isa::block_columns) return a;
     }
     const Index stride = round_up(ceil_div(count, per_word), 2 * padding) + padding;

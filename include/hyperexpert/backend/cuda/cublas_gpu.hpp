@@ -92,4 +92,7 @@ inline void set_cuda_device(int index) {
 /// The stream that all work runs on, for kernels and events of your own.
 inline cudaStream_t cuda_stream() { return detail::cuda::Context::get().stream; }
 
+/// Waits for all work, and gives the pool's unused memory back to the driver.
+inline void release_cuda_memory() { detail::cuda::Device::get().trim(); }
+
 }  // namespace hyperexpert

@@ -42,14 +42,20 @@ class Device {
     };
     cudaError_t status = attempt();
     if (status == cudaErrorMemoryAllocation && pool_) {
-      // The pool may hold enough, in pieces. It gives back only what the host has seen freed.
       forget_failure();
-      check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
-      check(cudaMemPoolTrimTo(pool_.get(), 0), "cudaMemPoolTrimTo");
+      trim();  // the pool may hold enough, in pieces
       status = attempt();
     }
     check_allocation(status, "GPU", bytes);
     return data;
+  }
+
+  /// The pool gives back only what the host has seen freed.
+  void trim() const {
+    if (!pool_) return;
+    make_current();
+    check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+    check(cudaMemPoolTrimTo(pool_.get(), 0), "cudaMemPoolTrimTo");
   }
 
   /// It fails only if the device has, which the next call reports, or the process is exiting.
