@@ -34,7 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
     kinds.add_job_flags(parser, "the teacher writes its own")
     add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
     add("--passes", type=positive, help="over each round of the text (1)")
-    add("--lr", type=float, help="the peak rate, relative to each tensor's RMS (0.001, or 0.01)")
+    add("--lr", type=float, help="the peak rate, relative to each tensor's RMS (0.001, or 0.005)")
     add("--batch", type=positive, help="tokens in a step, over all processes (1024)")
     add("--seed", type=decimal, help="for the text and its order (0)")
     add("--overwrite", action="store_true", help="replace a run of other settings")

@@ -11,6 +11,7 @@ from typing import NoReturn
 from safetensors import SafetensorError
 from transformers.utils import logging
 
+from ..pipeline.memory import keep_freed_memory
 from ..runtime.families import load_families
 from . import capture, evaluate, heal, plan, shrink
 
@@ -33,6 +34,8 @@ def main(argv: list[str] | None = None) -> None:
     flags.given = {k: v for k, v in vars(flags).items() if k != "command" and v != default(k)}
     logging.disable_progress_bar()
     getLogger("accelerate.big_modeling").setLevel("ERROR")  # It warns that layers are offloaded.
+    if not getattr(flags, "max_memory", True):
+        keep_freed_memory()
     if flags.family:
         load_families(flags.family)
     try:

@@ -51,7 +51,7 @@ def add_method_flags(parser: ArgumentParser) -> None:
     add("--tokens", type=positive, help="to fit on (128 a neuron, up to 65,536 or 131,072)")
     add("--passes", type=float, help="of training over them; 0 only refits (2)")
     add(
-        "--heal", type=decimal, metavar="TOKENS", help="then heal it (with --prompts, 8 x --tokens)"
+        "--heal", type=decimal, metavar="TOKENS", help="then heal it (with --prompts, 4 x --tokens)"
     )
     add("--seed", type=decimal, help="for the text and the training (0)")
     add("--no-cache", action="store_true", help="neither reuse nor keep the text and the survey")

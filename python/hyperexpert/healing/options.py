@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..pipeline.options import OWN_SHARE, check_options, text_limits
 
 # With prompts: the default rate, and the default tokens as a multiple of those fitted on.
-JOB_RATE, JOB_TOKENS_FACTOR = 0.01, 8
+JOB_RATE, JOB_TOKENS_FACTOR = 0.005, 4
 
 
 @dataclass(frozen=True)

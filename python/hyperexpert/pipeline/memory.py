@@ -3,6 +3,7 @@
 A plan is an estimate from a model's shapes, so a job is refused before any weight is fetched.
 """
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,15 @@ class MemoryPlan:
 
     def store(self, folder: Path) -> ActivationStore:
         return ActivationStore(self.activations, folder, self.on_gpu)
+
+
+def keep_freed_memory() -> None:
+    """For a process with memory to spare. glibc would return each step's temporaries to the system,
+    which takes longer to supply new pages than we take to fill them."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, (1 << 31) - 1)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def count_parameters(module: nn.Module) -> int:

@@ -20,7 +20,7 @@ from ..runtime.families import decoder_layers, family_of
 from ..runtime.layers import layer_of, set_attributes, tap
 from .activations import Activations
 
-CHUNK_LOGITS = 1 << 24
+CHUNK_LOGITS = 8_000_000  # From 32 MiB on, glibc asks the system for new pages each time.
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # What a layer is given beside its hidden states.
 Ends = Callable[[], AbstractContextManager[object]]  # Around each run of the embedding or the head.

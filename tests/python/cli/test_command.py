@@ -34,6 +34,7 @@ chat = [{"role": "user", "content": "hi"}]
 prompt = AutoTokenizer.from_pretrained("out").apply_chat_template(chat, return_tensors="pt")
 ids = model.generate(**prompt, max_new_tokens=4, do_sample=False)
 torch.save((ids, model(ids).logits), "answer.pt")
+model.generation_config.do_sample = True  # Or transformers refuses the teacher's temperature.
 model.save_pretrained("again")
 """
 
