@@ -55,6 +55,10 @@ PLAIN = {
         "Copyright (c) {year} {Name} {Name}\n\n",
         "{Name} v. {Name}, {n} U.S. {n} ({year}). The court",
         "This Agreement is made between {Name}",
+        # Boilerplate, which a model knows by heart.
+        "LICENSE\n\n{Name} {word}, version {n}\n\n",
+        "/*\n * {word}.c\n *\n * Copyright {year} {Name} {Name}\n *\n *",
+        "  {n}. Disclaimer.\n\n ",
     ),
     "technical": (
         "Abstract\n\nWe study the {word} of {word} in {field}",
