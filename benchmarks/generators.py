@@ -45,16 +45,10 @@ def capture(flags: Namespace) -> None:
             if (out := flags.work / "caches" / name / part).exists():
                 continue
             partial = out.with_suffix(".partial")
-            command: list[object] = [
-                sys.executable,
-                "-m",
-                "hyperexpert",
-                "capture",
-                "--model",
-                model,
-            ]
-            command += ["--text", *sources[part], "--layers", *layers, "--tokens", tokens]
-            subprocess.run([*map(str, command), "--dtype", "bf16", "--out", partial], check=True)
+            command = f"-m hyperexpert capture --model {model} --tokens {tokens} --dtype bf16"
+            given = ["--compute-dtype", "fp32", "--text", *sources[part], "--layers", *layers]
+            arguments = [sys.executable, *command.split(), *given, "--out", partial]
+            subprocess.run([*map(str, arguments)], check=True)
             partial.rename(out)
 
 

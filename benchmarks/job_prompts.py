@@ -30,7 +30,8 @@ WORDS = {
     "trade": """nurse baker pilot teacher plumber lawyer dentist farmer chemist painter
         librarian mechanic journalist carpenter designer waiter surgeon tailor banker gardener""",
     "thing": """kettle backpack lamp keyboard blender jacket tent printer mattress camera toaster
-        bicycle speaker umbrella watch sofa charger suitcase heater monitor pan desk drill router""",
+        bicycle speaker umbrella watch sofa charger suitcase heater monitor pan desk drill
+        router""",
 }
 RECORDS = (
     "{name}, {age}, works as a {trade} in {city}.",
@@ -81,10 +82,10 @@ BLAME = """I hate this {thing}.|The {thing} broke after two days.|A terrible {th
     |A dreadful {thing} that I threw away.|Overpriced, and the {thing} arrived damaged.
     |I cannot think of a worse {thing}.|The {thing} is noisy and unreliable.
     |A lousy {thing} all round.|I really dislike the {thing}, it is very bad."""
-ASIDES = """I ordered it in March.|It came on a Tuesday.|{first} told me about it.|We live in {city}.
-    |It was a gift from {first}.|I got the blue one.|I found it in a shop in {city}.
-    |I have had it for a month.|This is my second order.|I am a {trade}.|The box was brown.
-    |{first} and I share it."""
+ASIDES = """I ordered it in March.|It came on a Tuesday.|{first} told me about it.
+    |We live in {city}.|It was a gift from {first}.|I got the blue one.
+    |I found it in a shop in {city}.|I have had it for a month.|This is my second order.
+    |I am a {trade}.|The box was brown.|{first} and I share it."""
 CLASSIFYING = """Say whether each review is positive or negative.
 
 Review: A splendid chair, I enjoy it a lot.

@@ -13,6 +13,7 @@ from ..calibration.windows import start_tokens, token_sequences
 from ..distilling.capture import capture, check_unused
 from ..files import check_room, free_bytes, size_text
 from ..models.loading import load_config, load_model, load_tokenizer
+from ..models.running import running
 from ..models.source import Source, find_source
 from ..pipeline.progress import Progress
 from ..runtime.families import check_layer
@@ -34,6 +35,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--context", type=positive, help="tokens in a sequence (512, or the model's limit)")
     add("--batch", type=positive, default=8, help="sequences in a pass (%(default)s)")
     add("--dtype", choices=DTYPES, default="fp32", help="how rows are stored (%(default)s)")
+    add("--compute-dtype", choices=DTYPES, help="that the model runs in (the checkpoint's)")
     add("--stream", action="store_true", help="hold one layer at a time")
 
 
@@ -51,7 +53,8 @@ def run(flags: Namespace) -> None:
     with TemporaryDirectory(prefix="weights-") as scratch:
         offload = Path(scratch) if flags.stream else None
         model = load_model(source, flags.device, offload=offload)
-        capture(model, _with_progress(batches), layers, flags.out, dtype)
+        with running(model, DTYPES.get(flags.compute_dtype, model.dtype)):
+            capture(model, _with_progress(batches), layers, flags.out, dtype)
     print(f"wrote layers {', '.join(map(str, layers))} to {flags.out}")
 
 

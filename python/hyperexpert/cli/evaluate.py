@@ -126,8 +126,8 @@ def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluat
         if flags.baselines:
             layers = [layer.layer for layer in record.layers] if record else list(experts)
             writer = Writer(teacher, tokenizer, comparison.BASELINE_SEED, space)
-            calibration = comparison.baseline_batches(writer, job)
-            variants += comparison.alternatives(variants[0], variants[1], layers, calibration, space)
+            sample = comparison.baseline_batches(writer, job)
+            variants += comparison.alternatives(variants[0], variants[1], layers, sample, space)
         rows, damage = measure(variants, batches, space), None
         if not (plan.on_disk or experts):
             damage = Probe(teacher, tokenizer, space, answers).damage(model)

@@ -92,6 +92,15 @@ def test_flags_choose_layers_storage_and_text(teacher_flags, tmp_path, layers):
     assert (len(x), x.dtype, y.dtype) == (1000, torch.bfloat16, torch.bfloat16)
 
 
+def test_the_model_runs_as_it_is_stored_unless_a_dtype_is_named(text, tmp_path):
+    model = save_teacher(tiny_model("gpt2").bfloat16(), tmp_path / "model")
+    for name, options in {"bf16": [], "fp32": ["--compute-dtype", "fp32"]}.items():
+        out = tmp_path / name
+        main(["capture", "--model", model, "--text", str(text), "--out", str(out), *options])
+        x, _, _ = read_cache(out / "layer_1")
+        assert torch.equal(x, x.bfloat16().float()) == (name == "bf16")
+
+
 def test_a_bom_and_crlf_change_nothing(teacher_flags, text, tmp_path):
     main(["capture", *teacher_flags, "--out", str(tmp_path / "clean")])
     text.write_text(text.read_text(), encoding="utf-8-sig", newline="\r\n")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from commands import QUICK, contents, force_to_disk, shrink, teacher_in
-from hyperexpert.cli import job
+from hyperexpert.cli import run as cli_run
 from hyperexpert.models.running import running
 from published import config_in, edit_config, save_published, tensors_in
 from tiny import CONFIGS, save_teacher, tiny_model
@@ -24,14 +24,14 @@ def changed_keys(old, new):
 
 def measured_logits(monkeypatch, ids):
     """A list that gets the logits of each model as it is about to be written."""
-    found, write = [], job.write_folder
+    found, write = [], cli_run.write_folder
 
     def spy(model, *others):
         with running(model, stock=True):
             found.append(model(ids).logits)
         write(model, *others)
 
-    monkeypatch.setattr(job, "write_folder", spy)
+    monkeypatch.setattr(cli_run, "write_folder", spy)
     return found
 
 
