@@ -84,6 +84,7 @@ def test_the_size_of_keys_and_values_is_that_of_the_models_cache(name):
 
 def test_written_text_is_kept_whatever_the_memory_for_batches(tokenizer, tmp_path, monkeypatch):
     model = tiny_model("llama")
+    monkeypatch.setattr(writing.Openings, "plain", lambda _: "a")  # Most would fill the context.
 
     def written(at_once, checkpoints=tmp_path):
         monkeypatch.setattr(writing, "MOST_SEQUENCES", at_once)

@@ -73,7 +73,7 @@ def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path, monkeypa
     subprocess.run([sys.executable, "-I", "-c", STRANGER], cwd=tmp_path, check=True)
     ids, logits = torch.load(tmp_path / "answer.pt")
     torch.testing.assert_close(load_folder(out)(ids).logits, logits)
-    monkeypatch.setattr("hyperexpert.runtime.block.linear", torch.nn.functional.linear)
+    monkeypatch.setattr("hyperexpert.ops.suits_engine", lambda *_: False)
     assert torch.equal(load_folder(out)(ids).logits, logits)
     assert weights(tmp_path / "again") == weights(out)
 
@@ -118,14 +118,13 @@ def test_baselines_have_the_models_size(name, tmp_path, capsys):
 def test_context_is_the_length_of_the_teachers_own_windows_too(
     finished, teacher, monkeypatch, capsys
 ):
-    lengths = []
-    monkeypatch.setattr(
-        cli,
-        "measure",
-        lambda v, b, s: lengths.extend(x.ids.shape[1] for x in b) or measure(v, b, s),
-    )
+    batches = []
+    monkeypatch.setattr(cli, "measure", lambda v, b, s: batches.extend(b) or measure(v, b, s))
     evaluate(capsys, finished, teacher, "--tokens", 512, "--context", 12)
-    assert max(lengths) == 12 and lengths.count(12) >= len(lengths) - 1
+    examples = [example for batch in batches for example in batch.examples]
+    plain = [len(example.ids) for example in examples if not example.answer]
+    assert max(len(example.ids) for example in examples) == 12
+    assert plain.count(12) >= len(plain) - 1 > 0
     with pytest.raises(ValueError, match="--context is 33"):
         evaluate(capsys, finished, teacher, "--context", 33)
 

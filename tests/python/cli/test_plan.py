@@ -24,14 +24,15 @@ def plan(capsys, teacher, *flags):
 
 
 def test_a_plan_foretells_the_run_which_then_reuses_its_work(teacher, tmp_path, capsys):
-    found = json.loads(plan(capsys, teacher, "--json", "--tokens", "8192"))
+    # The trials take all of so little text. What more would gain is known only for real models.
+    found = json.loads(plan(capsys, teacher, "--json", "--tokens", "2048"))
     sizes = {size["keep"]: size for size in found["sizes"]}
     assert list(sizes) == [0.9, 0.75, 0.5, 0.33, 0.25]
     assert [s["kl"] for s in sizes.values()] == sorted(s["kl"] for s in sizes.values())
     assert [row["name"] for row in found["quantized"]][1:] == [
         f"teacher at {n} bits" for n in (8, 4)
     ]
-    shrink(teacher, tmp_path, "--tokens", 8192)
+    shrink(teacher, tmp_path, "--tokens", 2048)
     said, record = capsys.readouterr().err, read_record(tmp_path)
     assert "survey: taken from the cache" in said and "writing text (plain" not in said
     assert said.startswith(f"making a model of {sizes[0.5]['parameters']:,} parameters")

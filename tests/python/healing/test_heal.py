@@ -138,7 +138,7 @@ def teacher(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shrunk(teacher, tmp_path_factory):
     out = tmp_path_factory.mktemp("shrunk")
-    shrink(teacher, out, "--layers", "1-2", "--generator", 0.2)
+    shrink(teacher, out, "--layers", "1-2", "--generator", 0.2, "--passes", 0)
     return out
 
 
