@@ -14,19 +14,19 @@ from typing import Any
 FITTED, TESTED = 2000, 200
 
 WORDS = {
-    "first": """Anna Boris Chloe Daniel Elena Farid Grace Hugo Irene Jamal Karen Liam Maya Nikolai
-        Olga Pedro Quentin Rosa Samuel Tara Umar Vera Walter Ximena Yusuf Zoe Arthur Bianca Carlos
-        Diana Emil Fiona George Hannah Ivan Julia Kenji Laura Martin Nadia Oscar Priya Rafael Sofia
-        Thomas Ursula Victor Wendy Amir Beatrice Colin Daria Ethan Freya Gustav Helen Isaac Jasmine
-        Kevin Lucia""",
-    "last": """Abbott Becker Castillo Dubois Eriksen Fischer Gupta Hansen Ibrahim Jensen Kowalski
-        Lopez Murphy Nakamura Okafor Petrov Quinn Rossi Schmidt Tanaka Underwood Vargas Walsh Yilmaz
-        Zhang Anders Brennan Chowdhury Delgado Evans Ferreira Goldberg Horvat Ito Johansson Khan
-        Lindgren Moreau Novak Ortega Park Reyes Silva Turner Vogel Weber Young Zimmer""",
-    "city": """Oslo Madrid Denver Nairobi Lisbon Osaka Dublin Toronto Vienna Lima Sydney Prague
-        Seattle Cairo Munich Boston Warsaw Mumbai Geneva Houston Naples Seoul Glasgow Atlanta Zurich
-        Manila Bristol Phoenix Athens Jakarta Hamburg Dallas Porto Istanbul Calgary Milan Helsinki
-        Bangkok Leeds Chicago""",
+    "first": """Anna Boris Chloe Dennis Elena Farid Grace Hana Irene Jamal Karen Leon Maya Nikolai
+        Olga Paula Quentin Rosa Samuel Tomas Umar Vera Walter Yvonne Yusuf Zoe Arthur Brenda Carlos
+        Diana Emil Felix George Hannah Ivan Jacob Kenji Laura Martin Noah Oscar Priya Rafael Simon
+        Thomas Ursula Victor Wanda Amir Beatrice Colin Dylan Ethan Freya Gustav Henry Isaac Jasmine
+        Kevin Linda""",
+    "last": """Abbott Becker Castillo Duval Eriksen Fischer Gupta Holm Ibrahim Jensen Kowalski
+        Lowe Murphy Nakamura Okafor Popov Quinn Rossi Schmidt Takeda Underwood Vargas Walsh Yates
+        Zhang Anders Brennan Chatterjee Delgado Evans Ferreira Grant Horvat Ito Johansson Kaya
+        Lindgren Moreau Novak Osborne Park Reyes Silva Tucker Vogel Weber Young Ziegler""",
+    "city": """Oslo Madrid Denver Tunis Lisbon Osaka Dublin Ottawa Vienna Lima Sydney Berlin
+        Seattle Cairo Munich Austin Warsaw Mumbai Geneva Quito Naples Seoul Glasgow Adelaide Zurich
+        Manila Bristol Detroit Athens Jakarta Hamburg Delhi Porto Istanbul Calgary Rome Helsinki
+        Bangkok Leeds Orlando""",
     "trade": """nurse baker pilot teacher plumber lawyer dentist farmer chemist painter
         librarian mechanic journalist carpenter designer waiter surgeon tailor banker gardener""",
     "thing": """kettle backpack lamp keyboard blender jacket tent printer mattress camera toaster

@@ -104,10 +104,11 @@ class Probe:
         )
 
     def _texts(self, examples: Sequence[Example]) -> list[str]:
-        answers = (example.ids[example.answer :] for example in examples)
-        return [
-            str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip() for ids in answers
-        ]
+        answers = [example.ids[example.answer :] for example in examples]
+        texts = self.tokenizer.batch_decode(
+            answers, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return [text.strip() for text in texts]
 
     def _stream(self, model: PreTrainedModel) -> Stream:
         batches: list[Batch] = [batch for own in self.kinds.values() for batch in own]

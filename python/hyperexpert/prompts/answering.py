@@ -41,12 +41,16 @@ class JobRecord:
         return replace(self, seen=" ".join(marks), prompts=len(marks))
 
 
+def _most_tokens(writer: Writer) -> int:
+    config = writer.model.config.get_text_config()
+    return getattr(config, "max_position_embeddings", None) or 1 << 30
+
+
 def answered(
     writer: Writer, name: str, prompts: Sequence[Prompt], ending: Ending, shared: int
 ) -> list[Example]:
     """Greedy answers, for the prompts that have none."""
-    config = writer.model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or 1 << 30
+    limit = _most_tokens(writer)
     style = Style(limit, ending.answer_tokens, stops=writer.stops, stop_text=ending.stop)
     written = iter(writer.continued(name, [p.ids for p in prompts if not p.answer], style))
 
@@ -96,7 +100,8 @@ class JobData:
         count = ceil(tokens / self.usual_tokens)
         numbers = (at % len(self.training) for at in range(turn * count, (turn + 1) * count))
         own = [self._chunk(writer, number // CHUNK)[number % CHUNK] for number in numbers]
-        return self.variation.varied(own, random.Random(writer.seed))
+        varied = self.variation.varied(own, random.Random(writer.seed))
+        return [replace(example, ids=example.ids[: _most_tokens(writer)]) for example in varied]
 
     def calibration(
         self, writer: Writer, documents: Sequence[str], tokens: int, own_share: float, turn: int = 0

@@ -16,6 +16,8 @@ from hyperexpert.output.record import read_record
 from hyperexpert.pipeline.workspace import Workspace
 from hyperexpert.prompts.variation import Variation
 from tiny import encode, tiny_model
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 BEGINNING = "say what comes "
 JOB = ("--answer-tokens", 3, "--portable", "--heal", 4096)
@@ -154,3 +156,25 @@ def test_variation_swaps_a_copied_word_in_the_answer_too(tokenizer):
         (2, *encode("xyxy").tolist())
     }
     assert len({own.ids[3] for own in varied}) > len(examples)
+
+
+def test_variation_spells_a_copied_word_anew_and_spares_the_answers_own_words():
+    names = ["Anna", "Boris", "Chloe", "Dana", "Emil", "Farid"]
+    letters = Tokenizer(
+        models.BPE({c: i for i, c in enumerate(sorted({*"".join(names), *' "ms'}))}, [])
+    )
+    letters.decoder = decoders.Fuse()
+    letters.add_tokens([f" {word}" for word in (*names, "name", "same")])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters)
+
+    def example(prompt, name):
+        ids = [tokenizer.encode(text) for text in (prompt, f'"name"{name}"')]
+        return Example(ids[0] + ids[1], answer=len(ids[0]))
+
+    examples = [example(f" {name}", name) for name in names[:3]] + [example(" name Dana", "Dana")]
+    variation = Variation(Writer(tiny_model("llama"), tokenizer, 0, Workspace()), examples)
+    seen = set()
+    for own in variation.varied(examples * 30, random.Random(0)):
+        seen.add(name := tokenizer.decode(own.ids[own.answer - 1]).strip())
+        assert tokenizer.decode(own.ids[own.answer :]) == f'"name"{name}"'
+    assert seen == set(names)
