@@ -1,12 +1,13 @@
 """A student's KL to its teacher and its gradient, with only one chunk of logits at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from math import ceil
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from ..calibration.examples import Batch, Prefix
@@ -31,6 +32,30 @@ def _last_hidden(caches: PrefixCaches, batch: Batch) -> Tensor:
     return seen.pop()[batch.scored.to(model.device)]
 
 
+class _ExpertsUnbound(TorchFunctionMode):
+    """For one pass. transformers stacks an MoE block's experts in one parameter, and the gradient
+    of each `stack[expert]` would be as large as the stack. Unbound once, they share one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.experts = dict[Tensor, Sequence[Tensor]]()
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _types: Sequence[type],
+        arguments: Sequence[Any] = (),
+        keywords: dict[str, Any] | None = None,
+    ) -> Any:
+        if function is Tensor.__getitem__ and isinstance(stack := arguments[0], nn.Parameter):
+            index = arguments[1]
+            if isinstance(index, int) or (isinstance(index, Tensor) and index.dim() == 0):
+                if stack not in self.experts:
+                    self.experts[stack] = stack.unbind()
+                return self.experts[stack][index]
+        return function(*arguments, **(keywords or {}))
+
+
 class Divergence:
     """Summed over a batch's scored positions. The teacher reads each prefix once for all."""
 
@@ -48,7 +73,8 @@ class Divergence:
     @torch.enable_grad()
     def add_gradient(self, batch: Batch) -> None:
         """To the parameters that require one. At the logits, it is softmax minus softmax."""
-        hidden, gradients = self._own_hidden(batch), list[Tensor]()
+        with _ExpertsUnbound():
+            hidden, gradients = self._own_hidden(batch), list[Tensor]()
         for own, logits, targets in self._chunks(batch, hidden):
             difference = logits.detach().softmax(-1).sub_(targets.softmax(-1))
             gradients += torch.autograd.grad(logits, own, difference)

@@ -20,6 +20,7 @@ from hyperexpert.healing import rounds, stages
 from hyperexpert.healing.divergence import Divergence
 from hyperexpert.healing.options import HealOptions
 from hyperexpert.models.portable import make_portable
+from hyperexpert.models.running import running
 from hyperexpert.models.weights import read_block
 from hyperexpert.runtime.families import decoder_layers
 from hyperexpert.runtime.layers import replace_block
@@ -73,6 +74,19 @@ def test_chunks_give_the_kl_and_gradient_of_a_plain_pass(name, ids, monkeypatch)
     kl.add_gradient(batch)
     assert kl.value(batch) == pytest.approx(expected.item(), 1e-4)
     torch.testing.assert_close([p.grad for p in trained], list(gradients), rtol=1e-3, atol=1e-4)
+
+
+def test_stacked_experts_get_one_gradient_of_their_size_and_not_one_each(ids):
+    student, teacher = tiny_model("granitemoe"), tiny_model("granitemoe")
+    stack = decoder_layers(student)[1].block_sparse_moe.experts.down_proj
+    stack.data *= 0.5
+    (expected,) = torch.autograd.grad(plain_kl(student, teacher, ids) * ids.numel(), stack)
+    with running(student), running(teacher), torch.profiler.profile() as profile:
+        stack.requires_grad_()
+        Divergence(student, teacher).add_gradient(Batch(plain_examples(ids)))
+    torch.testing.assert_close(stack.grad, expected, rtol=1e-3, atol=1e-4)
+    names = [event.name for event in profile.events()]
+    assert names.count("UnbindBackward0") == 1 and "SelectBackward0" not in names
 
 
 def test_only_the_answers_count_and_the_gradient_passes_through_the_prefix():
