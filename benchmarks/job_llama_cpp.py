@@ -28,7 +28,8 @@ def quantized(flags: Namespace, folder: Path, name: str, kinds: list[str]) -> li
         output(sys.executable, flags.converter, folder, "--outtype", "f16", "--outfile", whole)
     if not matrix.exists():
         text = ("-f", flags.work / "prompts.txt", "-c", WINDOW, "--chunks", IMPORTANCE_WINDOWS)
-        output("llama-imatrix", "-m", whole, *text, "--parse-special", "--no-ppl", "-o", matrix)
+        options = ("-t", flags.threads, "--parse-special", "--no-ppl")
+        output("llama-imatrix", "-m", whole, *text, *options, "-o", matrix)
     files = [flags.work / f"{name}.{kind}.gguf" for kind in kinds]
     for file, kind in zip(files, kinds, strict=True):
         if not file.exists():

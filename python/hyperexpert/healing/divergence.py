@@ -52,7 +52,7 @@ class _ExpertsUnbound(TorchFunctionMode):
             if isinstance(index, int) or (isinstance(index, Tensor) and index.dim() == 0):
                 if stack not in self.experts:
                     self.experts[stack] = stack.unbind()
-                return self.experts[stack][index]
+                return self.experts[stack][int(index)]
         return function(*arguments, **(keywords or {}))
 
 

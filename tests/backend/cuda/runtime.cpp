@@ -125,7 +125,7 @@ BOOST_AUTO_TEST_CASE(unused_memory_goes_back_to_the_driver_on_request) {
   static_cast<void>(Ints({3}));
   emulator::pool_is_fragmented = true;
   hx::release_cuda_memory();
-  BOOST_TEST(!std::exchange(emulator::pool_is_fragmented, false));
+  BOOST_TEST(!emulator::pool_is_fragmented.exchange(false));
   BOOST_TEST(kept.to_vector() == counting(3));
 }
 
