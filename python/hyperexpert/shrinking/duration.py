@@ -14,7 +14,7 @@ from ..runtime.families import decoder_layers
 from .options import Options
 from .survey import SURVEY_BATCHES
 
-# The share of a large product's speed that each kind of work reaches. See docs/performance.md.
+# The share of a large product's speed that each kind of work roughly reaches.
 WRITING, LAYERS, TRAINING = 0.35, 0.55, 0.65
 
 

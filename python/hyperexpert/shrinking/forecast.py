@@ -18,7 +18,7 @@ from .fitting import Fitted
 
 TRIAL_BATCHES = 8
 GROWING = ("running layers", "measuring neurons", "training")  # The work that is for each token.
-GAIN_FROM_TOKENS = 0.13  # The KL falls as the tokens to this power. See docs/results.md.
+GAIN_FROM_TOKENS = 0.13  # The KL falls roughly as the tokens to this power.
 
 
 @dataclass(frozen=True)
