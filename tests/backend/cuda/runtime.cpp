@@ -125,7 +125,9 @@ BOOST_AUTO_TEST_CASE(unused_memory_goes_back_to_the_driver_on_request) {
   static_cast<void>(Ints({3}));
   emulator::pool_is_fragmented = true;
   hx::release_cuda_memory();
-  BOOST_TEST(!emulator::pool_is_fragmented.exchange(false));
+  int has_pools = 0;  // without one, there is nothing to trim
+  BOOST_TEST(cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, 0) == cudaSuccess);
+  BOOST_TEST(emulator::pool_is_fragmented.exchange(false) == (has_pools == 0));
   BOOST_TEST(kept.to_vector() == counting(3));
 }
 
