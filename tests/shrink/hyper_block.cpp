@@ -142,6 +142,19 @@ BOOST_AUTO_TEST_CASE(the_pruner_agrees_with_least_squares_in_double) {
   BOOST_TEST(pruner.costs().back() == lost / 2, boost::test_tools::tolerance(1e-3));
 }
 
+// As on a job whose answers are all alike.
+BOOST_AUTO_TEST_CASE(neurons_that_all_fire_together_share_out_the_output) {
+  constexpr Index n = 260;  // more than two blocks of the inversion
+  constexpr double ridge = 0.001;
+  const auto ones = [](Index rows, Index columns) {
+    return hx::detail::FloatMatrix(rows, columns, MatrixXd::Ones(rows, columns));
+  };
+  hx::detail::Pruner pruner(ones(n, n), ones(n, 1), ones(1, 1), ridge, 0);
+  pruner.narrow_to(240);
+  const float total = hx::as_eigen(pruner.result().second.tensor()).sum();
+  BOOST_TEST(total == float{n}, boost::test_tools::tolerance(1e-3F));
+}
+
 BOOST_AUTO_TEST_CASE(twins_and_dead_neurons_go_for_nothing_and_one_of_each_twin_stays) {
   hx::Rng rng(5);
   auto tensors = drawn<float>({mlp("base", 9, true, false)}, rng);

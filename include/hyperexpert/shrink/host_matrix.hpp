@@ -4,6 +4,7 @@
 // product, because Eigen's expressions made up a quarter of a shrinking program's compile time.
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "hyperexpert/backend/cpu.hpp"
@@ -80,25 +81,28 @@ HX_OUTLINE FloatMatrix product(const FloatMatrix& a, const FloatMatrix& b) {
   return c;
 }
 
-HX_OUTLINE FloatMatrix negated(const FloatMatrix& a) {
-  return {a.rows(), a.columns(), [&](Index i, Index j) { return -a(i, j); }};
+/// factor · aᵀ
+HX_OUTLINE FloatMatrix flipped(const FloatMatrix& a, float factor = 1) {
+  return {a.columns(), a.rows(), [&](Index i, Index j) { return factor * a(j, i); }};
 }
 
-/// By Gauss-Jordan elimination in double, from the lower triangle. A positive definite matrix needs
-/// no pivoting.
-HX_OUTLINE FloatMatrix small_inverse(const FloatMatrix& block) {
+/// R with Rᵀ R = A⁻¹: the inverse of Cholesky's factor, found in double from A's lower triangle.
+/// Eliminating with A⁻¹ itself would square the rounding's effect, which neurons that all fire
+/// together do not survive.
+HX_OUTLINE FloatMatrix inverse_root(const FloatMatrix& block) {
   const Index n = block.rows();
+  // A row holds R up to the column that is being eliminated, and what is left of A after it.
   const HostMatrix<double> a(
       n, n, [&](Index i, Index j) { return block(std::max(i, j), std::min(i, j)); });
   for (Index k = 0; k < n; ++k) {
     const double pivot = std::exchange(a(k, k), 1);
     require(pivot > 0, "the neurons' Gram matrix is not positive definite in float; raise `ridge`");
-    for (Index j = 0; j < n; ++j) a(k, j) /= pivot;
-    for (Index i = 0; i < n; ++i) {
-      if (i == k) continue;
-      const double share = std::exchange(a(i, k), 0);
+    for (Index i = k + 1; i < n; ++i) {
+      const double share = std::exchange(a(i, k), 0) / pivot;
       cpu::Team::for_each(n, [&](Index j) { a(i, j) -= share * a(k, j); });
     }
+    const double scale = 1 / std::sqrt(pivot);
+    for (Index j = 0; j < n; ++j) a(k, j) = j <= k ? scale * a(k, j) : 0;
   }
   return {n, n, a};
 }
@@ -109,12 +113,13 @@ inline void invert(const FloatMatrix& a) {
   const Index n = a.rows();
   for (Index top = 0; top < n; top += block) {
     const Index size = std::min(block, n - top);
-    const FloatMatrix pivot = small_inverse(a.block(top, top, size, size));
-    const FloatMatrix solved = product(pivot, a.block(top, 0, size, n));
-    add_product(a, negated(a.block(0, top, n, size)), solved);
+    const FloatMatrix root = inverse_root(a.block(top, top, size, size));
+    const FloatMatrix half = product(root, a.block(top, 0, size, n));
+    const FloatMatrix solved = product(flipped(root), half);
+    add_product(a, flipped(half, -1), half);
     a.block(top, 0, size, n).fill(solved);
     a.block(0, top, n, size).fill([&](Index i, Index j) { return solved(j, i); });
-    a.block(top, top, size, size).fill(negated(pivot));
+    a.block(top, top, size, size).fill(product(flipped(root, -1), root));
   }
   a.fill([&](Index i, Index j) { return -a(i, j); });
 }

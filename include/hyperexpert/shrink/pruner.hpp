@@ -81,9 +81,10 @@ class Pruner {
 
     move_to_end(cheapest_in_turn(pool, count));
     const Index left = size() - count;
-    const FloatMatrix pivot = negated(small_inverse(inverse_.block(left, left, count, count)));
-    add_product(table_.block(0, 0, left, 2 * d_ + left), inverse_.block(0, left, left, count),
-                product(pivot, table_.block(left, 0, count, 2 * d_ + left)));
+    const FloatMatrix half = product(inverse_root(inverse_.block(left, left, count, count)),
+                                     table_.block(left, 0, count, 2 * d_ + left));
+    add_product(table_.block(0, 0, left, 2 * d_ + left),
+                flipped(half.block(0, 2 * d_, count, left), -1), half);
     neurons_.resize(static_cast<std::size_t>(left));
   }
 
