@@ -244,3 +244,10 @@ def halved(block):
             tensor = tensor.chunk(2)[0]
         tensors[name] = tensor.chunk(2, 1)[0] if name.endswith("down.weight") else tensor
     return Block(block.form, tensors)
+
+
+def changed(before, after):
+    """The names of the tensors that differ between two state dicts."""
+    assert before.keys() == after.keys()
+    assert all(before[name].dtype == after[name].dtype for name in before)
+    return {name for name in before if not torch.equal(before[name], after[name])}
