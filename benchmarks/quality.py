@@ -66,19 +66,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     variants = [teacher := as_it_is("teacher", model)]
     with running(model):
         writer = Writer(model, tokenizer, 0, space)
-        sample = data_for(Method(), writer, CALIBRATION_TOKENS).training
+        sample = data_for(Method(), writer, CALIBRATION_TOKENS).training if flags.baselines else []
         for folder in flags.folders:
             record, shrunk = read_record(folder), load_model(folder)
             if not record:
                 raise ValueError(f"{folder} was not written by hyperexpert shrink")
             layers = [layer.layer for layer in record.layers]
             cast_parameters(shrunk, model.dtype)
-            made = make_baselines(model, sample, layers, record.kept(), space, from_scratch=False)
             own: dict[int, nn.Module] = {index: read_block(shrunk, index) for index in layers}
             rows = {str(folder): own}
-            rows |= {
-                f"  {name}": made[name] for name in made if name.startswith((*flags.baselines,))
-            }
+            if sample:
+                given = model, sample, layers, record.kept(), space
+                made, wanted = make_baselines(*given, from_scratch=False), (*flags.baselines,)
+                rows |= {f"  {name}": made[name] for name in made if name.startswith(wanted)}
             variants += [with_blocks(name, teacher, blocks) for name, blocks in rows.items()]
         texts = {
             path: text_batches(read_text([path], tokenizer, tokens).documents(), writer, tokens)
