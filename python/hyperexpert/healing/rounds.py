@@ -69,7 +69,7 @@ class Rounds:
 
     def held_out(self) -> list[Example]:
         if self.job:
-            return self.job.held_out
+            return self.job.varied_held_out()
         least, most = HELD_OUT_TOKENS
         tokens = min(max(round(self.tokens * HELD_OUT_SHARE), least), most)
         writer = self._writer("held out", keep_hidden=False)

@@ -95,6 +95,10 @@ class JobData:
         full = (e for e in self.held_out if len(e.ids) - e.answer >= self.ending.answer_tokens)
         return sum(example.ids[-1] not in stops for example in full)
 
+    def varied_held_out(self) -> list[Example]:
+        """Held-out records resemble the fitted ones, and would hide what is lost on new words."""
+        return self.variation.varied(self.held_out, random.Random("held out"))
+
     def examples(self, writer: Writer, tokens: int, turn: int = 0) -> list[Example]:
         """About so many tokens, apart from the prefix. Each `turn` takes the next prompts."""
         count = ceil(tokens / self.usual_tokens)

@@ -14,8 +14,9 @@ from hyperexpert.folder import load_folder
 from hyperexpert.healing import stages
 from hyperexpert.output.record import read_record
 from hyperexpert.pipeline.workspace import Workspace
+from hyperexpert.prompts.answering import JobData
 from hyperexpert.prompts.variation import Variation
-from tiny import encode, tiny_model
+from tiny import VOCABULARY, encode, tiny_model
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
@@ -88,7 +89,7 @@ def test_prompts_that_it_was_fitted_on_are_never_measured(teacher, model, file, 
     )
     assert found["prompts"] == record.damage.job_prompts == 6
     assert found["same_answers"] == record.damage.same_answers
-    assert found["kl"] == pytest.approx(record.healing[0].after, rel=1e-3)
+    assert [found["kl"]] == pytest.approx([*record.damage.kl_by_kind.values()], rel=1e-3)
     assert all(row["same_answers"] is not None for row in found["baselines"])
 
 
@@ -137,11 +138,23 @@ def test_a_killed_run_resumes_to_the_same_bits(teacher, model, file, tmp_path, m
 
 
 @pytest.mark.parametrize("name", ["gemma4-per-layer-input", "gpt2", "granitemoe", "qwen3_5"])
-def test_other_layouts_with_general_text_mixed_in(name, file, text, tmp_path):
+def test_other_layouts_with_general_text_mixed_in(name, file, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(JobData, "varied_held_out", lambda job: job.held_out)
     mixed = "--text", text, "--own-share", 0.3, "--answer-tokens", 3, "--heal", 512
     shrink(teacher_in(tmp_path / "teacher", name), tmp_path / "out", "--prompts", file, *mixed)
     record = read_record(tmp_path / "out")
     assert record.healing[0].before == pytest.approx(record.held_out.kl, rel=1e-3)
+
+
+def test_healing_is_judged_on_held_out_prompts_with_other_words(
+    teacher, file, tmp_path, monkeypatch
+):
+    judged, healing = [], stages.healing
+    monkeypatch.setattr(stages, "healing", lambda *a: judged.extend(a[2]) or healing(*a))
+    shrink(teacher, tmp_path, "--prompts", file, *JOB)
+    given = {json.loads(line)["prompt"] for line in file.read_text().splitlines()}
+    prompts = {"".join(VOCABULARY[i] for i in own.ids[1 : own.answer]) for own in judged}
+    assert len(prompts) == read_record(tmp_path).damage.job_prompts and prompts - given
 
 
 def test_variation_swaps_a_copied_word_in_the_answer_too(tokenizer):
