@@ -65,11 +65,12 @@ class Layer {
   using Arrays = ArraysOn<B>;
 
  public:
-  Layer(const nb::handle& form, Arrays arrays, hx::Cache cache, const Array& sensitivity)
+  Layer(const nb::handle& form, Arrays arrays, hx::Cache cache, const Array& sensitivity,
+        const hx::NeuronOptions& options)
       : teacher_(form, std::move(arrays)),
         cache_(std::move(cache)),
         loss_(cache_, view(sensitivity).clone()),
-        neurons_(teacher_.block, cache_, loss_) {}
+        neurons_(teacher_.block, cache_, loss_, options) {}
 
   const std::vector<hx::WidthCosts>& costs() {
     if (!costs_) costs_ = neurons_.costs();
@@ -113,7 +114,8 @@ void bind_layer(nb::module_& engine) {
       .def("add", [](Gram& gram, const ArrayOn<B>& rows) { gram.add(view<B>(rows)); })
       .def("mean", [](const Gram& gram) { return array_of(gram.divided_by(gram.rows())); });
   nb::class_<Layer<B>>(engine, "Layer")
-      .def(nb::init<nb::handle, ArraysOn<B>, hx::Cache, Array>(), nb::keep_alive<1, 4>())
+      .def(nb::init<nb::handle, ArraysOn<B>, hx::Cache, Array, hx::NeuronOptions>(),
+           nb::keep_alive<1, 4>())
       .def("costs", &Layer<B>::costs, nb::rv_policy::copy)
       .def("narrowed", &Layer<B>::narrowed)
       .def("within_budget", &Layer<B>::within_budget)

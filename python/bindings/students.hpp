@@ -57,6 +57,8 @@ inline void bind_students(nb::module_& module) {
       .def_rw("rank", &hx::StudentSize::rank)
       .def_rw("base_share", &hx::StudentSize::base_share)
       .def_rw("seed", &hx::StudentSize::seed);
+  bind_options<hx::NeuronOptions>(module, "NeuronOptions")
+      .def_rw("narrow_expert_ridge", &hx::NeuronOptions::narrow_expert_ridge);
   bind_options<hx::RefineOptions>(module, "RefineOptions")
       .def_rw("passes", &hx::RefineOptions::passes)
       .def_rw("seed", &hx::RefineOptions::seed);

@@ -30,6 +30,9 @@ class GeneratorForm(Enum):
 class StudentSize:
     def __init__(self, **fields: float) -> None: ...
 
+class NeuronOptions:
+    def __init__(self, **fields: float) -> None: ...
+
 class RefineOptions:
     def __init__(self, **fields: float) -> None: ...
 
@@ -52,7 +55,13 @@ class Block:
 
 class Layer:
     def __init__(
-        self, form: Form, teacher: _Arrays, cache: Cache, sensitivity: Tensor, /
+        self,
+        form: Form,
+        teacher: _Arrays,
+        cache: Cache,
+        sensitivity: Tensor,
+        options: NeuronOptions,
+        /,
     ) -> None: ...
     def costs(self) -> list[WidthCosts]: ...
     def narrowed(self, widths: Sequence[int], /) -> _Arrays: ...

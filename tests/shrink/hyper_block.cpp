@@ -179,12 +179,40 @@ BOOST_AUTO_TEST_CASE(the_predicted_cost_is_the_students) {
                                        {{"router.weight", {3, d}}, {"base_gate.weight", {1, d}}}},
                                       rng)},
                         600, rng);
-  const hx::Neurons<B, float> neurons(problem.teacher, problem.cache, problem.loss, {.ridge = 0});
+  const hx::Neurons<B, float> neurons(problem.teacher, problem.cache, problem.loss,
+                                      {.ridge = 0, .narrow_expert_ridge = 0});
   const std::vector<hx::WidthCosts> costs = neurons.costs();
   const auto close = boost::test_tools::tolerance(0.01);
   BOOST_TEST(problem.kl_of(neurons.narrowed({2, 4, 3, 4})) == costs[0].kl[2], close);
   BOOST_TEST(problem.kl_of(neurons.narrowed({5, 4, 0, 4})) == costs[2].kl[0], close);
   BOOST_TEST(problem.kl_of(neurons.narrowed({5, 4, 3, 1})) == costs[3].kl[1], close);
+}
+
+BOOST_AUTO_TEST_CASE(only_an_expert_narrower_than_d_stays_near_its_teachers_weights) {
+  hx::Rng rng(6);
+  const Problem problem({{.d = d, .top_k = 1},
+                         drawn<float>({mlp("base", d - 1, true, false),
+                                       mlp("experts.0", d - 1, true, false),
+                                       mlp("experts.1", d, true, false),
+                                       {{"router.weight", {2, d}}}},
+                                      rng)},
+                        600, rng);
+  const hx::Neurons<B, float> usual(problem.teacher, problem.cache, problem.loss);
+  const hx::Neurons<B, float> refitting(problem.teacher, problem.cache, problem.loss,
+                                        {.narrow_expert_ridge = 0.01});
+  const auto ours = usual.costs();
+  const auto others = refitting.costs();
+  BOOST_TEST(ours[0].kl == others[0].kl);
+  BOOST_TEST(ours[2].kl == others[2].kl);
+  BOOST_TEST(ours[1].kl[0] == problem.kl_of(usual.narrowed({d - 1, 0, d})),
+             boost::test_tools::tolerance(0.25));
+
+  const MatrixXd teachers = wide(problem.teacher.mlps[1].down.weight.value());
+  const auto moved = [&](const hx::Neurons<B, float>& neurons) {
+    const MatrixXd kept = wide(neurons.narrowed({d - 1, 1, d}).mlps[1].down.weight.value());
+    return (teachers.colwise() - kept.col(0)).colwise().norm().minCoeff();
+  };
+  BOOST_TEST(moved(usual) < 0.3 * moved(refitting));
 }
 
 BOOST_AUTO_TEST_CASE(a_budget_goes_where_it_saves_most) {

@@ -16,6 +16,9 @@ struct NeuronOptions {
   /// The least ridge. An MLP that few tokens reach gets more: a tenth of its width over their
   /// count.
   double ridge = 0.01;
+  /// The same for a routed expert that is narrower than d. Its neurons fire nearly apart, so what
+  /// they seem to say of each other holds only on the cache's kind of text.
+  double narrow_expert_ridge = 10;
 };
 
 /// Measures a teacher's neurons on a cache, to say what narrowing its MLPs costs, and to do it. The
@@ -27,13 +30,16 @@ class Neurons {
           const NeuronOptions& options = {})
       : teacher_(teacher), sensitivity_(loss.sensitivity().clone()) {
     detail::require_rate("Neurons", "ridge", options.ridge);
+    detail::require_rate("Neurons", "narrow_expert_ridge", options.narrow_expert_ridge);
     detail::require_positive("Neurons", "most_rows", options.most_rows);
     const std::vector<Index> rows = Split(cache.rows()).training_rows(options.most_rows);
     for (const auto& gram : detail::neuron_grams(teacher, cache, rows, loss.weight())) {
+      const bool is_narrow_expert = !grams_.empty() && gram.width() < teacher.form.d;
+      const double least = is_narrow_expert ? options.narrow_expert_ridge : options.ridge;
       grams_.emplace_back(gram.divided_by(std::ssize(rows)));
       const double scarcity =
           static_cast<double>(gram.width()) / static_cast<double>(gram.rows() + 1);
-      ridges_.push_back(std::max(options.ridge, scarcity / 10));
+      ridges_.push_back(std::max(least, scarcity / 10));
     }
   }
 
@@ -45,7 +51,8 @@ class Neurons {
     for (std::size_t i = 0; i < all.size(); ++i) {
       const auto& mlp = teacher_.mlps[i];
       if (mlp.width() == 0) continue;
-      const std::vector<double> costs = narrowed_pruner(i, 0).costs();
+      std::vector<double> costs = narrowed_pruner(i, 0).costs();
+      for (double& cost : costs) cost /= 1 + ridges_[i];  // the ridge added to each neuron's energy
       const Index in_width = count_parameters(mlp) - (mlp.down.bias ? teacher_.form.d : 0);
       all[i] = {{costs.rbegin(), costs.rend()}, in_width / mlp.width(), i > 0};
     }

@@ -52,9 +52,12 @@ class Engine:
         finally:
             self.release_memory()
 
-    def layer(self, teacher: Block, pairs: _engine.Cache, fisher: Tensor) -> _engine.Layer:
-        weights = weights_of(teacher, self.device)
-        return self.layer_type(teacher.form, weights, pairs, dense(fisher))
+    def layer(
+        self, teacher: Block, pairs: _engine.Cache, fisher: Tensor, **options: float
+    ) -> _engine.Layer:
+        """The options are those of hx::NeuronOptions."""
+        weights, chosen = weights_of(teacher, self.device), _engine.NeuronOptions(**options)
+        return self.layer_type(teacher.form, weights, pairs, dense(fisher), chosen)
 
 
 @cache

@@ -115,6 +115,7 @@ class Method:
     ) -> None:
         self.model, self.space, self.stored_dtype = model, space, stored_dtype
         self.options = replace(options, layers=options.chosen_layers(model.config))
+        self.for_job = job is not None
         _check_family(model, tokenizer)
         # 1. Calibration data: the user's text or prompts, and the teacher's own text.
         writer = Writer(model, tokenizer, options.seed, space)
@@ -129,7 +130,7 @@ class Method:
         # 3. The budget: parameters go to the neurons that save the most KL.
         widths = widths_for(self.surveys, keep, even=options.portable)
         # 4. Layer by layer, choose neurons, refit and train, and 5. keep the best mix.
-        given = keep, widths, _mixes(options), options, self.stored_dtype, space
+        given = keep, widths, _mixes(options), options, self.stored_dtype, space, self.for_job
         return fit_in_order(self.model, data, Students(self.model, self.surveys, *given))
 
     def trial(self, keep: float) -> Measured:

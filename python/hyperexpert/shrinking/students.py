@@ -25,6 +25,7 @@ DEFAULT_MIXES = (Mix(), Mix(generator=0.03), Mix(base=0.03))
 GENERATOR_RANK = 1
 WINS_TO_SETTLE = 2
 LEAST_CUT = 0.1  # A layer that loses less of its parameters says nothing about mixes.
+JOB_NEURONS = {"narrow_expert_ridge": 0.3}  # A job's model meets no other kind of text.
 TRIALS = TypeAdapter(list[Trial])
 
 
@@ -40,6 +41,7 @@ class Students:
     options: Options
     stored_dtype: torch.dtype
     space: Workspace
+    for_job: bool = False
     made: dict[int, Block] = field(default_factory=dict)
     trials: dict[int, list[Trial]] = field(default_factory=dict)
 
@@ -75,8 +77,8 @@ class Students:
         mixes, timing = self._candidates(index, teacher), self.space.progress.timing
         options = _engine.RefineOptions(passes=self.options.passes, seed=self.options.seed + index)
         with timing("measuring neurons"):
-            engine = engine_for(self.model.device)
-            layer = engine.layer(teacher, pairs.cache(), self.surveys[index].fisher)
+            engine, own = engine_for(self.model.device), JOB_NEURONS if self.for_job else {}
+            layer = engine.layer(teacher, pairs.cache(), self.surveys[index].fisher, **own)
         trials, best = list[Trial](), dict[str, Tensor]()
         for mix in mixes:
             with timing("choosing neurons"):

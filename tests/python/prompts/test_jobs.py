@@ -10,6 +10,7 @@ from commands import Killed, contents, evaluate, page_text, shrink, teacher_in, 
 from hyperexpert.calibration.examples import Example
 from hyperexpert.calibration.writing import Writer
 from hyperexpert.cli.main import main
+from hyperexpert.engine.fitting import Engine
 from hyperexpert.folder import load_folder
 from hyperexpert.healing import stages
 from hyperexpert.output.record import read_record
@@ -144,6 +145,14 @@ def test_other_layouts_with_general_text_mixed_in(name, file, text, tmp_path, mo
     shrink(teacher_in(tmp_path / "teacher", name), tmp_path / "out", "--prompts", file, *mixed)
     record = read_record(tmp_path / "out")
     assert record.healing[0].before == pytest.approx(record.held_out.kl, rel=1e-3)
+
+
+@pytest.mark.parametrize("for_job", [False, True])
+def test_only_a_job_asks_for_its_experts_to_be_refitted(teacher, file, tmp_path, for_job):
+    with mock.patch.object(Engine, "layer", autospec=True, side_effect=Engine.layer) as layer:
+        job = ("--prompts", file, "--answer-tokens", 3, "--heal", 0) if for_job else ()
+        shrink(teacher, tmp_path, "--passes", 0, *job)
+    assert layer.call_args.kwargs == ({"narrow_expert_ridge": 0.3} if for_job else {})
 
 
 def test_healing_is_judged_on_held_out_prompts_with_other_words(
