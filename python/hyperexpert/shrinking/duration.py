@@ -15,7 +15,7 @@ from .options import Options
 from .survey import SURVEY_BATCHES
 
 # The share of a large product's speed that each kind of work roughly reaches.
-WRITING, LAYERS, TRAINING = 0.35, 0.55, 0.65
+WRITING, LAYERS, TRAINING = 0.45, 0.72, 0.85
 
 
 @dataclass(frozen=True)
