@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..calibration.data import DEFAULT_TOKENS_RANGE, Calibration, default_tokens, gather
@@ -36,6 +37,8 @@ from .rehearsal import check_shrinkable
 from .search import smallest_within
 from .students import DEFAULT_MIXES, Students
 from .survey import SURVEY_BATCHES, pack, survey, unpack, with_units
+
+JOB_NEURONS = {"narrow_expert_ridge": 0.3}  # A job's model meets no other kind of text.
 
 
 def shrink(
@@ -115,13 +118,30 @@ class Method:
     ) -> None:
         self.model, self.space, self.stored_dtype = model, space, stored_dtype
         self.options = replace(options, layers=options.chosen_layers(model.config))
-        self.for_job = job is not None
+        self.neurons = JOB_NEURONS if job else {}
         _check_family(model, tokenizer)
         # 1. Calibration data: the user's text or prompts, and the teacher's own text.
         writer = Writer(model, tokenizer, options.seed, space)
         self.data = _calibration_data(writer, documents, job, options, space)
         # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
-        self.surveys = _surveys(model, self.data, options, space)
+        self.surveys = self._survey()
+
+    def _survey(self) -> Surveys:
+        model, space, seed = self.model, self.space, self.options.seed
+        sample, layers = (
+            self.data.training[:SURVEY_BATCHES],
+            self.options.chosen_layers(model.config),
+        )
+
+        def measure() -> dict[str, Tensor]:
+            alone = replace(space, ranks=ALONE)
+            return pack(survey(model, sample, layers, seed, alone, **self.neurons))
+
+        text = [[(e.ids, e.answer, e.shared) for e in batch.examples] for batch in sample]
+        with space.progress.timing("surveying"):
+            key = text, layers, seed, self.neurons
+            packed = space.cached("survey", partial(space.ranks.from_first, measure), key)
+        return with_units(model, {index: unpack(packed, index) for index in layers})
 
     def fit(self, keep: float) -> Fitted:
         return self._fit(keep, self.options, self.space, self.data)
@@ -130,7 +150,7 @@ class Method:
         # 3. The budget: parameters go to the neurons that save the most KL.
         widths = widths_for(self.surveys, keep, even=options.portable)
         # 4. Layer by layer, choose neurons, refit and train, and 5. keep the best mix.
-        given = keep, widths, _mixes(options), options, self.stored_dtype, space, self.for_job
+        given = keep, widths, _mixes(options), options, self.stored_dtype, space, self.neurons
         return fit_in_order(self.model, data, Students(self.model, self.surveys, *given))
 
     def trial(self, keep: float) -> Measured:
@@ -172,19 +192,6 @@ def _calibration_data(
     given = writer, without_duplicates(documents), tokens, options.own_share
     with space.progress.timing("writing text"):
         return job.calibration(*given) if job else gather(*given, to_judge=bool(options.max_kl))
-
-
-def _surveys(
-    model: PreTrainedModel, data: Calibration, options: Options, space: Workspace
-) -> Surveys:
-    sample, layers = data.training[:SURVEY_BATCHES], options.chosen_layers(model.config)
-    measure = partial(survey, model, sample, layers, options.seed, replace(space, ranks=ALONE))
-    key = [[(e.ids, e.answer, e.shared) for e in b.examples] for b in sample], layers, options.seed
-    with space.progress.timing("surveying"):
-        packed = space.cached(
-            "survey", lambda: space.ranks.from_first(lambda: pack(measure())), key
-        )
-    return with_units(model, {index: unpack(packed, index) for index in layers})
 
 
 def _mixes(options: Options) -> Sequence[Mix] | None:

@@ -1,7 +1,7 @@
 """Makes each layer's student. Held-out KL decides whether it gets parts that the teacher lacks."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,7 +25,6 @@ DEFAULT_MIXES = (Mix(), Mix(generator=0.03), Mix(base=0.03))
 GENERATOR_RANK = 1
 WINS_TO_SETTLE = 2
 LEAST_CUT = 0.1  # A layer that loses less of its parameters says nothing about mixes.
-JOB_NEURONS = {"narrow_expert_ridge": 0.3}  # A job's model meets no other kind of text.
 TRIALS = TypeAdapter(list[Trial])
 
 
@@ -41,7 +40,7 @@ class Students:
     options: Options
     stored_dtype: torch.dtype
     space: Workspace
-    for_job: bool = False
+    neurons: Mapping[str, float] = field(default_factory=dict)  # Of hx::NeuronOptions.
     made: dict[int, Block] = field(default_factory=dict)
     trials: dict[int, list[Trial]] = field(default_factory=dict)
 
@@ -77,8 +76,8 @@ class Students:
         mixes, timing = self._candidates(index, teacher), self.space.progress.timing
         options = _engine.RefineOptions(passes=self.options.passes, seed=self.options.seed + index)
         with timing("measuring neurons"):
-            engine, own = engine_for(self.model.device), JOB_NEURONS if self.for_job else {}
-            layer = engine.layer(teacher, pairs.cache(), self.surveys[index].fisher, **own)
+            engine, fisher = engine_for(self.model.device), self.surveys[index].fisher
+            layer = engine.layer(teacher, pairs.cache(), fisher, **self.neurons)
         trials, best = list[Trial](), dict[str, Tensor]()
         for mix in mixes:
             with timing("choosing neurons"):

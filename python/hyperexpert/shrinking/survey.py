@@ -98,8 +98,9 @@ def survey(
     layers: Sequence[int],
     seed: int,
     space: Workspace,
+    **neurons: float,
 ) -> dict[int, Survey]:
-    """In one process."""
+    """In one process. The keywords are those of hx::NeuronOptions."""
     found, inputs = dict[int, Survey](), dict[int, Activations]()
     engine = engine_for(model.device)
 
@@ -120,7 +121,7 @@ def survey(
             scored = sum(int(batch.scored.sum()) for batch in batches)
             block, fisher = read_block(model, index), gradients.mean() * (positions / scored)
             with engine.turn():
-                costs = engine.layer(block, pairs.cache(), fisher).costs()
+                costs = engine.layer(block, pairs.cache(), fisher, **neurons).costs()
             found[index] = Survey(fisher, costs, count_values(block), weight)
 
     with Driver(model, batches, space) as driver:
