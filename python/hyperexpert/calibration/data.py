@@ -16,7 +16,7 @@ from .writing import Writer
 
 HELD_OUT_EVERY = 24
 CHAT_SHARE = 0.3  # Of all tokens, where the model has a chat template.
-FACT_SHARE = 0.5  # Of those.
+FACT_SHARE = 0.2  # Of those.
 LEAST_TO_FIT, LEAST_TO_JUDGE, JUDGED_TOKENS = 64, 2048, 4096
 TOKENS_PER_NEURON, DEFAULT_TOKENS_RANGE = 128, (4096, 131_072)
 NARROW_MLP, MOST_WRITTEN_FOR_NARROW = 2048, 65_536

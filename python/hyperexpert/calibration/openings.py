@@ -24,6 +24,18 @@ PLAIN = {
         "In {field}, {word} refers to",
         "After the death of {Name} in {year}, his",
         "The {word} was built between {year} and",
+        "{Name} is one of the",
+        "{Name} was the first",
+        "The history of {Name} begins",
+        "Facts about {Name}:\n\n-",
+        "The world's largest {word} is",
+        "Among the best-known names in {field} are",
+        "In {year}, the government of",
+        "During the war, the {word}",
+        "In the {year} season, {Name}",
+        "The series was written by {Name}",
+        "Reception\n\nOn its release, {Name}",
+        "Scholars have argued that the {word}",
     ),
     "news": (
         "{Name}, {Name} (Reuters) - The {word}",
@@ -111,13 +123,31 @@ QUESTIONS = (
 # The teacher completes a question that has a short answer. Nothing here names a subject's facts.
 QUIZZES = (
     "General knowledge quiz: {field}\n\n{n}. ",
-    "Easy trivia questions and answers about {word}\n\nQ: ",
+    "Easy trivia questions and answers about {field}\n\nQ: ",
     "A pub quiz on {Name} and {field}\n\nQuestion {n}: ",
-    "Flash cards for school: {field}, {word}\n\nFront: ",
+    "Easy quiz questions for children: {field}\n\n{n}. ",
 )
 STEMS = (
     *("What is the", "What is the", "What", "Which", "Which", "Who", "Who was the"),
     *("Where", "When", "In which", "How many", "What do", "What is the name of the"),
+)
+
+# It also completes requests, since those with random words above are seldom what people ask.
+FORUMS = (
+    "Everyday questions that people ask an assistant\n\n{n}. ",
+    "Advice column: readers' questions about daily life\n\nQ: ",
+    "Frequently asked questions: {field} for beginners\n\n{n}. ",
+    "Help forum: {word}\n\nQuestion: ",
+)
+REQUESTS = (
+    *("How do I", "How do I", "How can I", "How does", "Why do", "Why is", "What should I"),
+    *(
+        "What is a good way to",
+        "What are the",
+        "Can you suggest",
+        "Can you write",
+        "Could you tell",
+    ),
 )
 
 FIELDS = re.findall(
@@ -155,6 +185,10 @@ class Openings:
     def quiz(self) -> tuple[str, str]:
         """A heading, and a question's first words."""
         return self.random.choice(QUIZZES).format_map(self), self.random.choice(STEMS)
+
+    def request(self) -> tuple[str, str]:
+        """The same, for a question with a long answer."""
+        return self.random.choice(FORUMS).format_map(self), self.random.choice(REQUESTS)
 
     def __getitem__(self, blank: str) -> object:
         """A fresh value for one blank of a template."""

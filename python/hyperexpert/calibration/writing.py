@@ -26,7 +26,7 @@ from .sampling import UNWRITTEN, Continuations, Style
 from .windows import context_for, start_tokens, token_sequences, tokenize, windows_of
 
 SAMPLE_LENGTH, CHAT_LENGTH = 128, 192
-CHAT_ANSWER, FACT_ANSWER, QUIZ_QUESTION = 128, 24, 20  # The most tokens in each.
+CHAT_ANSWER, FACT_ANSWER, QUESTION = 128, 24, 20  # The most tokens in each.
 USUAL_CHAT, USUAL_FACT = 120, 32  # Tokens after the system prompt.
 KV_BYTES, MOST_SEQUENCES = 1 << 30, 256  # For one batch of samples.
 
@@ -111,19 +111,27 @@ class Writer:
         return self.continued(name, ids, style, score_openings=True)
 
     def chats(self, tokens: int) -> list[Example]:
-        questions = [self.openings.question() for _ in range(self._count(tokens, USUAL_CHAT))]
+        """Long answers. The teacher makes up half of the questions."""
+        count = self._count(tokens, USUAL_CHAT)
+        questions = self._completed(
+            "requests", [self.openings.request() for _ in range(count // 2)]
+        )
+        questions += [self.openings.question() for _ in range(count - len(questions))]
         return self.answers("chats", questions, CHAT_ANSWER, (0.6, 1.0))
 
     def facts(self, tokens: int) -> list[Example]:
         """Short answers to quiz questions, which the teacher also makes up."""
         quizzes = [self.openings.quiz() for _ in range(self._count(tokens, USUAL_FACT))]
-        ids = [self._fitting(tokenize(self.tokenizer, "".join(quiz))) for quiz in quizzes]
+        return self.answers("facts", self._completed("quiz", quizzes), FACT_ANSWER, (0.2, 0.6))
+
+    def _completed(self, name: str, begun: Sequence[tuple[str, str]]) -> list[str]:
+        """Distinct questions, each from a heading and its first words."""
+        ids = [self._fitting(tokenize(self.tokenizer, "".join(own))) for own in begun]
         special = self.tokenizer.all_special_ids
-        style = Style(self.longest, QUIZ_QUESTION, (0.7, 1.0), special, stop_text="?")
-        written = zip(quizzes, self.continued("quiz", ids, style), strict=True)
+        style = Style(self.longest, QUESTION, (0.5, 0.8), special, stop_text="?")
+        written = zip(begun, self.continued(name, ids, style), strict=True)
         questions = (stem + self.decode(e.ids[e.answer :]) for (_, stem), e in written)
-        distinct = list(dict.fromkeys(question.strip().split("\n")[0] for question in questions))
-        return self.answers("facts", distinct, FACT_ANSWER, (0.2, 0.6))
+        return list(dict.fromkeys(question.strip().split("\n")[0] for question in questions))
 
     def answers(
         self,

@@ -16,7 +16,7 @@ from ..calibration.examples import count_tokens
 from .budget import Surveys, least_keep, predicted_kl, total_size, widths_for
 from .fitting import Fitted
 
-TRIAL_BATCHES = 8
+TRIAL_BATCHES = 4
 GROWING = ("running layers", "measuring neurons", "training")  # The work that is for each token.
 GAIN_FROM_TOKENS = 0.13  # The KL falls roughly as the tokens to this power.
 

@@ -106,3 +106,14 @@ def test_a_long_system_prompt_leaves_room_for_the_chat(tokenizer, context, monke
     chats = writing.Writer(model, tokenizer, 0, Workspace()).chats(4 * min(context, 120))
     assert len({tuple(chat.ids) for chat in chats}) == 4
     assert min(len(chat.ids) - chat.answer for chat in chats) >= min(context, 200) // 3
+
+
+def test_the_teacher_completes_half_of_the_chats_questions(tokenizer, monkeypatch):
+    stems = iter(["how a", "how b", "how c"])
+    monkeypatch.setattr(writing.Openings, "request", lambda _: ("heading\n", next(stems)))
+    monkeypatch.setattr(writing.Openings, "question", lambda _: "what")
+    writer = writing.Writer(tiny_model("llama"), tokenizer, 0, Workspace())
+    monkeypatch.setattr(writer, "answers", lambda _name, questions, *_: questions)
+    questions = writer.chats(6 * CONTEXT)
+    assert [own[:5] for own in questions] == ["how a", "how b", "how c", "what", "what", "what"]
+    assert max(map(len, questions)) > 5 and not any("\n" in own for own in questions)
