@@ -147,12 +147,12 @@ def test_a_generator_that_is_asked_for_is_trained(tokenizer):
     assert kept(model, tiny_model("llama")) <= 0.6
 
 
-@pytest.mark.parametrize("limit", [1e-9, 0.02, 1e3])
+@pytest.mark.parametrize("limit", [1e-9, 0.005, 1e3])
 def test_max_kl_is_met_as_measured(tokenizer, limit):
     model = hyperexpert.shrink(tiny_model("llama"), tokenizer, max_kl=limit, **QUICK)
     share = total(model, "student") / total(model, "teacher")
     assert model.shrink_record["held_out"]["kl"] <= limit
-    assert {1e-9: share == 1, 0.02: 0.2 < share < 1, 1e3: share < 0.2}[limit]
+    assert {1e-9: share == 1, 0.005: 0.2 < share < 1, 1e3: share < 0.2}[limit]
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe", "deepseek-v3", "gemma4"])
