@@ -46,8 +46,8 @@ def run(flags: Namespace) -> None:
     for layer in layers:
         check_layer(config, layer)
     check_unused(flags.out, layers)
-    batches, row_bytes = _batches(flags, source, config), 2 * config.hidden_size * dtype.itemsize
-    size = len(layers) * sum(b.numel() * row_bytes + 8 * len(b) + HEADER_BYTES for b in batches)
+    batches = _batches(flags, source, config)
+    size = len(layers) * sum(_shard_bytes(batch, config.hidden_size, dtype) for batch in batches)
     print(f"disk: {size_text(size)} needed, {size_text(free_bytes(flags.out))} free", flush=True)
     check_room(flags.out, size, "the cache", "Choose fewer --tokens or --layers, or --dtype bf16")
     with TemporaryDirectory(prefix="weights-") as scratch:
@@ -70,6 +70,11 @@ def _batches(flags: Namespace, source: Source, config: PreTrainedConfig) -> list
     if count < 2 or (count != flags.tokens and count < 2 + len(start_tokens(tokenizer, config))):
         raise ValueError(f"too little text: {count} tokens, where capturing needs 2")
     return [batch for batch in (*torch.split(windows, flags.batch), last[None]) if batch.numel()]
+
+
+def _shard_bytes(batch: Tensor, width: int, dtype: torch.dtype) -> int:
+    """X, Y, and an int64 for each sequence."""
+    return 2 * batch.numel() * width * dtype.itemsize + 8 * len(batch) + HEADER_BYTES
 
 
 def _with_progress(batches: list[Tensor]) -> Iterator[Tensor]:
