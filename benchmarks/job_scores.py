@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             writer = Writer(model, tokenizer, 0, Workspace(Progress(quiet=True)))
             style = Style(writer.longest, ANSWER_TOKENS, stops=writer.stops, stop_text="\n")
             written = [e.ids[e.answer :] for e in writer.continued("answers", prompts, style)]
-        answers = tokenizer.batch_decode(written, skip_special_tokens=True)
+        answers = tokenizer.batch_decode(
+            written, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         print(f"{name}: {sum(map(is_right, answers, wanted))} of {len(wanted)} right", flush=True)
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields, replace
 
 from transformers import PreTrainedModel
 
-from ..healing.options import JOB_RATE, JOB_TOKENS_FACTOR, HealOptions
+from ..healing.options import JOB_TOKENS_FACTOR, HealOptions, job_rate
 from ..healing.rounds import Rounds
 from ..healing.stages import check_memory, heal_in_stages
 from ..models.fingerprint import fingerprint
@@ -34,7 +34,7 @@ def add_flags(parser: ArgumentParser) -> None:
     kinds.add_job_flags(parser, "the teacher writes its own")
     add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
     add("--passes", type=positive, help="over each round of the text (1)")
-    add("--lr", type=float, help="the peak rate, relative to each tensor's RMS (0.001, or 0.005)")
+    add("--lr", type=float, help="the peak rate over each tensor's RMS (0.001; a job's varies)")
     add("--batch", type=positive, help="tokens in a step, over all processes (1024)")
     add("--seed", type=decimal, help="for the text and its order (0)")
     add("--overwrite", action="store_true", help="replace a run of other settings")
@@ -68,7 +68,7 @@ def run(flags: Namespace) -> None:
 def _options(flags: Namespace, record: Record) -> HealOptions:
     if flags.prompts:
         tokens = flags.tokens or JOB_TOKENS_FACTOR * min(record.tokens, 1 << 15)
-        rate = JOB_RATE if flags.lr is None else flags.lr
+        rate = job_rate(tokens) if flags.lr is None else flags.lr
         return kinds.options_from(HealOptions, flags, tokens=tokens, lr=rate)
     if record.job:
         raise ValueError(

@@ -7,7 +7,7 @@ from functools import partial
 from transformers import PreTrainedModel
 
 from ..files import size_text
-from ..healing.options import JOB_RATE, JOB_TOKENS_FACTOR, HealOptions
+from ..healing.options import JOB_TOKENS_FACTOR, HealOptions, job_rate
 from ..healing.rounds import Rounds
 from ..healing.stages import check_memory
 from ..models.fingerprint import ends_fingerprint, fingerprint
@@ -82,7 +82,7 @@ def run(flags: Namespace) -> None:
         if not (space := work.begin(teacher=fingerprint(model))):
             return
         space = replace(space, user_cache=None if flags.no_cache else inputs.user_cache(model))
-        rate = JOB_RATE if flags.prompts else HealOptions.lr
+        rate = job_rate(heal) if flags.prompts else HealOptions.lr
         healing = HealOptions(heal or LEAST_TOKENS, options.own_share, lr=rate, seed=options.seed)
         if heal and inputs.documents and not (options.own_share or flags.prompts):
             Rounds(model, inputs.tokenizer, inputs.documents, healing, 0).held_out()  # Enough text?

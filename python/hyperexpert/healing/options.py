@@ -5,8 +5,13 @@ from dataclasses import dataclass
 
 from ..pipeline.options import OWN_SHARE, check_options, text_limits
 
-# With prompts: the default rate, and the default tokens as a multiple of those fitted on.
-JOB_RATE, JOB_TOKENS_FACTOR = 0.005, 4
+JOB_TOKENS_FACTOR = 4  # With prompts, the default tokens are so many times those fitted on.
+JOB_RATE, TOKENS_FOR_JOB_RATE = 0.005, 1 << 17
+
+
+def job_rate(tokens: int) -> float:
+    """The default with prompts. A short run would end before it had undone its own first steps."""
+    return JOB_RATE * min(max(tokens / TOKENS_FOR_JOB_RATE, 1 / 8), 1)
 
 
 @dataclass(frozen=True)

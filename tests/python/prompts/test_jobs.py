@@ -13,11 +13,12 @@ from hyperexpert.cli.main import main
 from hyperexpert.engine.fitting import Engine
 from hyperexpert.folder import load_folder
 from hyperexpert.healing import stages
+from hyperexpert.healing.options import job_rate
 from hyperexpert.output.record import read_record
 from hyperexpert.pipeline.workspace import Workspace
 from hyperexpert.prompts.answering import JobData
 from hyperexpert.prompts.variation import Variation
-from tiny import VOCABULARY, encode, tiny_model
+from tiny import LAYERS, VOCABULARY, encode, tiny_model
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
@@ -126,6 +127,12 @@ def test_healing_goes_on_with_the_jobs_prompts_and_refuses_other_text(
     first, second = (record := read_record(tmp_path)).healing
     assert second.after <= second.before == pytest.approx(first.after)
     assert record.job == read_record(model).job
+    assert first.options.lr == second.options.lr == job_rate(1024)
+
+
+def test_a_short_healing_of_a_job_has_a_lower_rate():
+    rates = [job_rate(tokens) for tokens in (1024, 16_384, 65_536, 131_072, 10**7)]
+    assert rates == pytest.approx([0.000625, 0.000625, 0.0025, 0.005, 0.005])
 
 
 def test_a_killed_run_resumes_to_the_same_bits(teacher, model, file, tmp_path, monkeypatch):
@@ -151,8 +158,10 @@ def test_other_layouts_with_general_text_mixed_in(name, file, text, tmp_path, mo
 def test_only_a_job_asks_for_its_experts_to_be_refitted(teacher, file, tmp_path, for_job):
     with mock.patch.object(Engine, "layer", autospec=True, side_effect=Engine.layer) as layer:
         job = ("--prompts", file, "--answer-tokens", 3, "--heal", 0) if for_job else ()
-        shrink(teacher, tmp_path, "--passes", 0, *job)
-    assert layer.call_args.kwargs == ({"narrow_expert_ridge": 0.3} if for_job else {})
+        shrink(teacher, tmp_path, "--passes", 0, "--portable", "--no-cache", *job)
+    wanted = {"narrow_expert_ridge": 0.3} if for_job else {}
+    surveyed_and_fitted = [call.kwargs for call in layer.call_args_list]
+    assert surveyed_and_fitted == [wanted] * 2 * LAYERS
 
 
 def test_healing_is_judged_on_held_out_prompts_with_other_words(
