@@ -31,32 +31,68 @@ inline void multiply(const Matrix& a, const Matrix& b, const std::optional<Array
                                                 nullptr, bias ? bias->data() : nullptr});
 }
 
-/// Over [sequences, time, heads, head width]. log_sum is [sequences, heads, time].
-inline hx::detail::Attention<float> attention_of(const Array& q, const Array& k, const Array& v,
-                                                 const Array& out, const Array& log_sum) {
+/// Keys or values [sequences, time, heads, head width]. A cache has unused rows after a sequence's.
+using Keys = nb::ndarray<const float, nb::ndim<4>, nb::device::cpu>;
+
+inline Index spare_rows(const Keys& keys) {
+  const auto size = [&](std::size_t axis) { return static_cast<Index>(keys.shape(axis)); };
+  const auto lies = [&](std::size_t axis, Index apart) {
+    return size(axis) == 1 || keys.stride(axis) == apart;
+  };
+  const Index row = size(2) * size(3);
+  const Index room = size(0) > 1 && row > 0 ? keys.stride(0) / row : size(1);
+  hx::require(row > 0 && room >= size(1) && lies(0, room * row) && lies(1, row) &&
+                  lies(2, size(3)) && lies(3, 1),
+              "attention: a sequence's keys and values must be contiguous");
+  return room - size(1);
+}
+
+/// q and out are [sequences, time, heads, head width], and log_sum [sequences, heads, time].
+inline hx::detail::Attention<float> attention_of(const Array& q, const Keys& k, const Keys& v,
+                                                 const Array& out, const Array& log_sum,
+                                                 double scale) {
+  const auto shape_of = [](const Keys& keys) { return hx::Shape(std::span(keys.shape_ptr(), 4)); };
   const hx::Shape shape = view(q).shape();
-  hx::require(shape.rank() == 4 && view(k).shape() == shape && view(v).shape() == shape &&
-                  out.size() == q.size() && log_sum.size() * q.shape(3) == q.size(),
+  const hx::Shape keys = shape_of(k);
+  const Index spare = spare_rows(k);
+  hx::require(shape.rank() == 4 && shape.with(1, keys[1]).with(2, keys[2]) == keys &&
+                  shape[1] <= keys[1] && shape[2] % keys[2] == 0 && shape_of(v) == keys &&
+                  spare_rows(v) == spare && out.size() == q.size() &&
+                  log_sum.size() * q.shape(3) == q.size(),
               "attention: the other arrays do not fit the queries, of shape ", shape);
-  return {shape[0], shape[2], shape[3],   shape[1],       shape[1], q.data(),
-          k.data(), v.data(), out.data(), log_sum.data(), {}};
+  return {.batch = shape[0],
+          .heads = shape[2],
+          .head_dim = shape[3],
+          .queries = shape[1],
+          .keys = keys[1],
+          .q = q.data(),
+          .k = k.data(),
+          .v = v.data(),
+          .out = out.data(),
+          .log_sum = log_sum.data(),
+          .mask = {},
+          .group = shape[2] / keys[2],
+          .scale = scale,
+          .spare_keys = spare};
 }
 
-inline void attention(const Array& q, const Array& k, const Array& v, const Array& out,
-                      const Array& log_sum) {
-  hx::run<Cpu>(attention_of(q, k, v, out, log_sum));
+inline void attention(const Array& q, const Keys& k, const Keys& v, const Array& out,
+                      const Array& log_sum, double scale) {
+  hx::run<Cpu>(attention_of(q, k, v, out, log_sum, scale));
 }
 
-/// Writes the gradients of q, k and v, stacked.
-inline void attention_gradients(const Array& q, const Array& k, const Array& v, const Array& out,
-                                const Array& log_sum, const Array& d_out, const Array& gradients) {
-  hx::require(d_out.size() == q.size() && gradients.size() == 3 * q.size(),
-              "attention: the gradients do not fit the queries");
-  const auto sink = [&](std::size_t i) { return hx::Sink<float>{gradients.data() + i * q.size()}; };
+/// Writes the gradients of q, k and v.
+inline void attention_gradients(const Array& q, const Keys& k, const Keys& v, const Array& out,
+                                const Array& log_sum, double scale, const Array& d_out,
+                                const std::array<Array, 3>& gradients) {
+  const auto forward = attention_of(q, k, v, out, log_sum, scale);
+  const auto& [dq, dk, dv] = gradients;
+  hx::require(forward.spare_keys == 0 && d_out.size() == q.size() && dq.size() == q.size() &&
+                  dk.size() == k.size() && dv.size() == v.size(),
+              "attention: the gradients do not fit the queries and keys");
   std::vector<float> scratch(log_sum.size());
-  hx::run<Cpu>(hx::detail::AttentionGradient<float>{attention_of(q, k, v, out, log_sum),
-                                                    d_out.data(), scratch.data(), sink(0), sink(1),
-                                                    sink(2)});
+  hx::run<Cpu>(hx::detail::AttentionGradient<float>{
+      forward, d_out.data(), scratch.data(), {dq.data()}, {dk.data()}, {dv.data()}});
 }
 
 /// What the generated expert's two passes share: x [tokens, d], z [tokens, c], g_u and g_v

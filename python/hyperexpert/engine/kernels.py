@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _engine
 from ..ops import array, linear, suits_engine
 from ..runtime.block import Block
+from .attention import attention
 from .fitting import weights_of
 
 
@@ -72,45 +73,8 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, **options: object) -> Tensor | No
     return None if options or bias.shape != b.shape[1:] else linear(a, b.T, bias)
 
 
-class _CausalAttention(torch.autograd.Function):
-    """Of contiguous [sequences, time, heads, head width]."""
-
-    @staticmethod
-    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, log_sum = torch.empty_like(q), q.new_empty(q.shape[:3])
-        _engine.attention(*map(array, (q, k, v, out, log_sum)))
-        context.save_for_backward(q, k, v, out, log_sum)
-        return out
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        stacked = gradient.new_empty(3, *gradient.shape)
-        _engine.attention_gradients(*map(array, (*context.saved_tensors, gradient, stacked)))
-        return stacked.unbind()
-
-
-def _attention(q: Tensor, k: Tensor, v: Tensor, *others: object, **options: Any) -> Tensor | None:
-    """Of [sequences, heads, time, head width], where a token sees all those before it."""
-    plain = options.get("attn_mask") is None and not (others or options.get("dropout_p"))
-    if not (plain and suits_engine(q, k, v) and q.dim() == 4 and k.shape == v.shape):
-        return None
-    sequences, heads, time, width = q.shape
-    scale, shared = options.get("scale"), k.shape[1]
-    if time == 1 and not options.get("is_causal"):  # Heads that share keys read them once.
-        queries = q.reshape(sequences, shared, heads // shared, width)
-        return functional.scaled_dot_product_attention(queries, k, v, scale=scale).reshape(q.shape)
-    if not options.get("is_causal") or k.shape[2:] != q.shape[2:]:
-        return None
-    if scale not in (None, width**-0.5):
-        q = q * (scale * width**0.5)
-    k, v = (t.transpose(1, 2).repeat_interleave(heads // shared, 2) for t in (k, v))
-    attend: Any = _CausalAttention.apply
-    out: Tensor = attend(q.transpose(1, 2).contiguous(), k.contiguous(), v.contiguous())
-    return out.transpose(1, 2)
-
-
 _STAND_INS: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
-    functional.scaled_dot_product_attention: _attention,
+    functional.scaled_dot_product_attention: attention,
 }
