@@ -246,6 +246,27 @@ BOOST_AUTO_TEST_CASE(a_student_keeps_its_budget_and_learns) {
   BOOST_TEST(problem.kl_of(student) == trained);
 }
 
+BOOST_AUTO_TEST_CASE(a_student_keeps_the_share_of_its_training_that_does_best) {
+  hx::Rng rng(7);
+  const Block student({.d = d}, drawn<float>({mlp("base", 16, true, false)}, rng));
+  auto weight = student.tensors().at("base.up.weight");
+  const auto start = hx::detail::copy_of_tensors(student);
+  const float first = weight.to_vector()[0];
+  const auto change = [&] { return weight.to_vector()[0] - first; };
+  const auto kept_of = [&](float trained, float best) {
+    weight.mutable_span()[0] = first + trained;
+    const auto loss = [&] { return double{std::abs(change() - best)}; };
+    const double least = hx::detail::step_back(student, start, std::abs(best), loss);
+    BOOST_TEST(least == loss());
+    return change();
+  };
+  BOOST_TEST(std::abs(kept_of(1, 1.5F) - 1) < 1e-5);
+  BOOST_TEST(std::abs(kept_of(1, 0.55F) - 0.6) < 1e-5);
+  BOOST_TEST(std::abs(kept_of(1, 0.1F) - 0.15) < 1e-5);
+  BOOST_TEST(kept_of(1, -1) == 0);
+  BOOST_TEST(kept_of(std::nanf(""), 1) == 0);
+}
+
 BOOST_AUTO_TEST_CASE(a_generator_takes_what_rounding_the_widths_leaves) {
   hx::Rng rng(7);
   const Problem problem({{.d = d}, drawn<float>({mlp("base", 32, true, false)}, rng)}, 400, rng);

@@ -64,10 +64,60 @@ std::vector<ParameterGroup> relative_rates(const HyperBlock<B, T>& student) {
   return groups;
 }
 
+template <class B, class T>
+NamedTensors<B, T> copy_of_tensors(const HyperBlock<B, T>& student) {
+  NamedTensors<B, T> tensors = student.tensors();
+  for (auto& entry : tensors) entry.second = entry.second.clone();
+  return tensors;
+}
+
+template <class T>
+struct Interpolate {
+  const T* from;
+  const T* to;
+  Wide<T> share;
+  T* out;
+
+  HX_KERNEL void operator()(Index i) const {
+    out[i] = static_cast<T>(widen(from[i]) + share * (widen(to[i]) - widen(from[i])));
+  }
+};
+
+/// Leaves a trained student at the best of a few points on the line back to its `start`, and
+/// returns the loss there. Part of what training changes is noise, whose cost falls with the square
+/// of the share that is kept, and so faster than the gain does (as in Wortsman and others, 2022).
+template <class B, class T, class Measure>
+double step_back(const HyperBlock<B, T>& student, const NamedTensors<B, T>& start,
+                 double loss_at_start, const Measure& measure) {
+  const NamedTensors<B, T> trained = copy_of_tensors(student);
+  const auto keep = [&](double share) {
+    for (auto& [name, tensor] : student.tensors()) {
+      // What is not kept may not be finite.
+      const T* to = (share > 0 ? trained : start).at(name).data();
+      for_each_element<B>(tensor.size(),
+                          Interpolate<T>{start.at(name).data(), to, static_cast<Wide<T>>(share),
+                                         tensor.mutable_data()});
+    }
+  };
+  double best_share = 0;
+  double least = loss_at_start;
+  for (const double share : {1.0, 0.6, 0.35, 0.15}) {
+    keep(share);
+    if (const double loss = measure(); loss < least) {
+      best_share = share;
+      least = loss;
+    } else if (best_share > 0) {
+      break;
+    }
+  }
+  keep(best_share);
+  return least;
+}
+
 }  // namespace detail
 
-/// Trains all of a student that starts from its teacher's weights, on the predicted KL. If that
-/// does not help on the held-out rows, the student is left as it was.
+/// Trains all of a student that starts from its teacher's weights, on the predicted KL. It keeps
+/// the share of the change that does best on the held-out rows, which may be none.
 template <class B, class T>
 Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const PredictedKl<B, T>& loss,
                const RefineOptions& options = {}, const TrainCallbacks& callbacks = {}) {
@@ -93,26 +143,23 @@ Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const Predic
                                        [](const auto& mlp) { return mlp.width() > 0; });
   if (steps == 0 || kl.before == 0 || !has_neurons) return kl;
 
-  NamedTensors<B, T> start = student.tensors();
-  for (auto& entry : start) entry.second = entry.second.clone();
+  const NamedTensors<B, T> start = detail::copy_of_tensors(student);
   // An expert sees few tokens for its size. At a dense block's rate, granite's get worse.
   const double lr = options.lr / static_cast<double>(std::min<Index>(spread, 3));
   const double peak = lr * std::sqrt(std::min(kl.before / kl.without, 1.0));
-  AdamW optimizer(
-      student,
-      {.beta2 = 0.99, .eps = 1e-14, .weight_decay = 0, .groups = detail::relative_rates(student)});
-  const Communicator alone;
-  detail::BatchGradients<B, T, HyperBlock<B, T>, PredictedKl<B, T>> gradients(
-      student, cache, {.batch = batch, .seed = options.seed, .steps = steps}, loss, alone);
-  const auto rate = [&](Index step) { return peak * detail::rate_fraction(step, steps); };
-  detail::take_steps(student, optimizer, {steps, rate, std::ref(gradients)}, 0, "student",
-                     callbacks, alone, [](auto&&...) {});
-
-  if (const double trained = measure(); trained < kl.before) {
-    kl.after = trained;
-  } else {
-    for (auto& [name, tensor] : student.tensors()) tensor.assign(start.at(name));
+  {  // The optimizer's memory is free again before step_back takes a copy.
+    AdamW optimizer(student, {.beta2 = 0.99,
+                              .eps = 1e-14,
+                              .weight_decay = 0,
+                              .groups = detail::relative_rates(student)});
+    const Communicator alone;
+    detail::BatchGradients<B, T, HyperBlock<B, T>, PredictedKl<B, T>> gradients(
+        student, cache, {.batch = batch, .seed = options.seed, .steps = steps}, loss, alone);
+    const auto rate = [&](Index step) { return peak * detail::rate_fraction(step, steps); };
+    detail::take_steps(student, optimizer, {steps, rate, std::ref(gradients)}, 0, "student",
+                       callbacks, alone, [](auto&&...) {});
   }
+  kl.after = detail::step_back(student, start, kl.before, measure);
   return kl;
 }
 
