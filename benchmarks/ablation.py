@@ -39,7 +39,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 @dataclass(frozen=True)
 class Method:
     mix: Mix = DEFAULT_MIXES[0]
-    passes: float = Options.passes
+    passes: float | None = Options.passes
     in_order: bool = True
     even: bool = False
     sensitive: bool = True

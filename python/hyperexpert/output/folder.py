@@ -138,6 +138,8 @@ class Output:
 
 def _changes(saved: Settings, settings: Settings) -> list[str]:
     """In words."""
+    if "checksum" not in saved and saved.get("passes") == 2 and settings.get("passes") is None:
+        saved = saved | {"passes": None}  # That was the default of release 0.1.
     return [
         f"{name} was {saved.get(name)}, but is now {value}"
         for name, value in json.loads(json.dumps(settings)).items()

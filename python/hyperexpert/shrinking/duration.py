@@ -53,7 +53,7 @@ class Effort:
         survey = (teacher + 2 * self._layers(first) + 2 * self.head + 1.2 * blocks) / LAYERS
         streams = self._layers(0, end) + self._layers(first, end) - (1 - keep) * blocks
         fitting = (streams + 1.2 * blocks) / LAYERS
-        fitting += 3 * self.options.passes * keep * blocks / TRAINING
+        fitting += 3 * self.options.passes_over(tokens) * keep * blocks / TRAINING
         healing = (teacher + 2 * student + keep * blocks + 3 * self.head) / LAYERS
         preparing = written * writing + surveyed * survey
         return Duration(preparing / rate, tokens * fitting / rate, healed * healing / rate)

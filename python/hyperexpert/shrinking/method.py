@@ -87,7 +87,7 @@ def shrink_model(
 
     record = ShrinkRecord(
         options=method.options,
-        tokens=count_tokens(method.data.training),
+        tokens=method.tokens,
         held_out=fitted.held_out,
         held_out_text=fitted.held_out_text,
         layers=[_layer_record(fitted.students, index) for index in method.surveys],
@@ -123,6 +123,8 @@ class Method:
         # 1. Calibration data: the user's text or prompts, and the teacher's own text.
         writer = Writer(model, tokenizer, options.seed, space)
         self.data = _calibration_data(writer, documents, job, options, space)
+        self.tokens = count_tokens(self.data.training)
+        self.options = replace(self.options, passes=options.passes_over(self.tokens))
         # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
         self.surveys = self._survey()
 

@@ -9,6 +9,8 @@ from transformers import PreTrainedConfig
 from ..pipeline.options import OWN_SHARE, check_options, text_limits
 from ..runtime.families import check_layer
 
+ENOUGH_FOR_ONE_PASS = 60_000  # Tokens. From here on, time is better spent on more of them.
+
 
 @dataclass(frozen=True)
 class Options:
@@ -18,7 +20,7 @@ class Options:
     portable: bool = False  # Even widths and no generator: a stock checkpoint.
     tokens: int | None = None  # To fit on; by default as `default_tokens` says.
     own_share: float = OWN_SHARE  # Of the tokens, written by the teacher beside the user's text.
-    passes: float = 2.0  # Of training, over those tokens. With 0, students are only refitted.
+    passes: float | None = None  # Of training, as `passes_over` says. 0 only refits the students.
     generator: float | None = None  # Its share of each layer; by default, what it earns.
     seed: int = 0
 
@@ -29,13 +31,19 @@ class Options:
             self,
             keep=(self.keep is None or 0 < self.keep < 1, "between 0 and 1, such as 0.75"),
             max_kl=(self.max_kl is None or 0 < self.max_kl < math.inf, "finite and above 0"),
-            passes=(0 <= self.passes <= 1000, "from 0 to 1000"),
+            passes=(self.passes is None or 0 <= self.passes <= 1000, "from 0 to 1000"),
             generator=(self.generator is None or 0 <= self.generator <= 0.5, "from 0 to 0.5"),
             layers=(self.layers is None or len(self.layers) > 0, "at least one layer"),
             **text_limits(self.tokens, self.own_share, self.seed),
         )
         if self.portable and self.generator:
             raise ValueError("a `portable` model has no `generator`")
+
+    def passes_over(self, tokens: int) -> float:
+        """By default one pass over much text, and up to two over less."""
+        if self.passes is not None:
+            return self.passes
+        return min(max(ENOUGH_FOR_ONE_PASS / max(tokens, 1), 1.0), 2.0)
 
     def chosen_layers(self, config: PreTrainedConfig) -> list[int]:
         depth = config.get_text_config().num_hidden_layers

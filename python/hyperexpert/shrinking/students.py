@@ -74,7 +74,8 @@ class Students:
         self, index: int, teacher: Block, pairs: Pairs, advance: Callable[[float], object]
     ) -> Noted:
         mixes, timing = self._candidates(index, teacher), self.space.progress.timing
-        options = _engine.RefineOptions(passes=self.options.passes, seed=self.options.seed + index)
+        passes = self.options.passes_over(pairs.rows)
+        options = _engine.RefineOptions(passes=passes, seed=self.options.seed + index)
         with timing("measuring neurons"):
             engine, fisher = engine_for(self.model.device), self.surveys[index].fisher
             layer = engine.layer(teacher, pairs.cache(), fisher, **self.neurons)
