@@ -254,7 +254,9 @@ BOOST_AUTO_TEST_CASE(a_student_keeps_the_share_of_its_training_that_does_best) {
   const float first = weight.to_vector()[0];
   const auto change = [&] { return weight.to_vector()[0] - first; };
   const auto kept_of = [&](float trained, float best) {
-    weight.mutable_span()[0] = first + trained;
+    std::vector<float> values = weight.to_vector();
+    values[0] = first + trained;
+    weight.assign(std::span<const float>(values));
     const auto loss = [&] { return double{std::abs(change() - best)}; };
     const double least = hx::detail::step_back(student, start, std::abs(best), loss);
     BOOST_TEST(least == loss());

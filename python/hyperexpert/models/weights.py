@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..runtime.block import CLAMP_LIMIT, CLAMP_SHARPNESS, Block, Form
-from ..runtime.families import Family, family_of, multiplier_of, setting
+from ..runtime.families import Family, decoder_layers, family_of, multiplier_of, setting
 from ..runtime.layers import find, layer_of, replacement
 
 # transformers' names for the activations that Form calls otherwise.
@@ -41,6 +41,12 @@ def read_block(model: PreTrainedModel, index: int) -> Block:
         return Block(_form(model.config, layer, routed="router.weight" in tensors), tensors)
     except (AttributeError, ValueError) as error:
         raise ValueError(f"cannot read the block of layer {index}: {error}") from error
+
+
+def is_routed(model: PreTrainedModel) -> bool:
+    """Whether any of its blocks has a router."""
+    blocks = (read_block(model, index) for index in range(len(decoder_layers(model))))
+    return any(block.router is not None for block in blocks)
 
 
 def count_values(module: nn.Module) -> int:

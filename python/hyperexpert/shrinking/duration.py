@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from ..calibration.examples import BATCH_TOKENS
-from ..models.weights import count_values, read_block
+from ..models.weights import count_values, is_routed, read_block
 from ..pipeline.memory import count_parameters
 from ..runtime.families import decoder_layers
 from .options import Options
@@ -38,6 +38,7 @@ class Effort:
             self.blocks.append(block.parameters_per_token())
             self.others.append(count_parameters(layer) - count_values(block))
         self.head: int = config.vocab_size * config.hidden_size
+        self.routed = is_routed(model)
 
     def duration(
         self, rate: float, keep: float, tokens: int, written: int, healed: int
@@ -53,7 +54,8 @@ class Effort:
         survey = (teacher + 2 * self._layers(first) + 2 * self.head + 1.2 * blocks) / LAYERS
         streams = self._layers(0, end) + self._layers(first, end) - (1 - keep) * blocks
         fitting = (streams + 1.2 * blocks) / LAYERS
-        fitting += 3 * self.options.passes_over(tokens) * keep * blocks / TRAINING
+        passes = self.options.passes_over(tokens, routed=self.routed)
+        fitting += 3 * passes * keep * blocks / TRAINING
         healing = (teacher + 2 * student + keep * blocks + 3 * self.head) / LAYERS
         preparing = written * writing + surveyed * survey
         return Duration(preparing / rate, tokens * fitting / rate, healed * healing / rate)

@@ -21,7 +21,7 @@ from ..models.check import check_family
 from ..models.fingerprint import teacher_of
 from ..models.portable import make_portable
 from ..models.running import cast_parameters, running, working
-from ..models.weights import read_block
+from ..models.weights import is_routed, read_block
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import ALONE
 from ..pipeline.workspace import Workspace
@@ -124,7 +124,9 @@ class Method:
         writer = Writer(model, tokenizer, options.seed, space)
         self.data = _calibration_data(writer, documents, job, options, space)
         self.tokens = count_tokens(self.data.training)
-        self.options = replace(self.options, passes=options.passes_over(self.tokens))
+        # Settled on all of the text, so that a trial on a little of it takes as many.
+        passes = options.passes_over(self.tokens, routed=is_routed(model))
+        self.options = replace(self.options, passes=passes)
         # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
         self.surveys = self._survey()
 

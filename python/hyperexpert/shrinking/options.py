@@ -39,11 +39,12 @@ class Options:
         if self.portable and self.generator:
             raise ValueError("a `portable` model has no `generator`")
 
-    def passes_over(self, tokens: int) -> float:
-        """By default one pass over much text, and up to two over less."""
+    def passes_over(self, tokens: int, *, routed: bool) -> float:
+        """By default two, but down to one where a dense block has much text. A routed expert sees
+        only a part of it."""
         if self.passes is not None:
             return self.passes
-        return min(max(ENOUGH_FOR_ONE_PASS / max(tokens, 1), 1.0), 2.0)
+        return 2.0 if routed else min(max(ENOUGH_FOR_ONE_PASS / max(tokens, 1), 1.0), 2.0)
 
     def chosen_layers(self, config: PreTrainedConfig) -> list[int]:
         depth = config.get_text_config().num_hidden_layers

@@ -74,7 +74,7 @@ class Students:
         self, index: int, teacher: Block, pairs: Pairs, advance: Callable[[float], object]
     ) -> Noted:
         mixes, timing = self._candidates(index, teacher), self.space.progress.timing
-        passes = self.options.passes_over(pairs.rows)
+        passes = self.options.passes_over(pairs.rows, routed=teacher.router is not None)
         options = _engine.RefineOptions(passes=passes, seed=self.options.seed + index)
         with timing("measuring neurons"):
             engine, fisher = engine_for(self.model.device), self.surveys[index].fisher

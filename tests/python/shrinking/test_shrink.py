@@ -18,6 +18,7 @@ from hyperexpert.models.weights import read_block
 from hyperexpert.pipeline.workspace import Workspace
 from hyperexpert.runtime.block import Block
 from hyperexpert.runtime.layers import replacements
+from hyperexpert.shrinking.options import Options
 from tiny import CONFIGS, LAYERS, VOCABULARY, WIDTH, halved, tiny_model
 from torch.testing import assert_close
 
@@ -186,3 +187,12 @@ def test_the_widest_mlp_sets_the_default_tokens(width, with_text, all_written):
     model = hf.AutoModelForCausalLM.from_config(config)
     assert default_tokens(model) == with_text
     assert default_tokens(model, all_written=True) == all_written
+
+
+def test_the_default_passes_fall_with_the_text_but_not_for_experts(tokenizer):
+    dense = [Options(0.5).passes_over(n, routed=False) for n in (4096, 40_000, 131_072)]
+    assert dense == [2, 1.5, 1]
+    assert Options(0.5).passes_over(131_072, routed=True) == 2
+    assert Options(0.5, passes=0).passes_over(4096, routed=False) == 0
+    model = hyperexpert.shrink(tiny_model("llama"), tokenizer, 0.5, tokens=512, quiet=True)
+    assert model.shrink_record["options"]["passes"] == 2
