@@ -49,11 +49,7 @@ def add_method_flags(parser: ArgumentParser) -> None:
     kinds.add_job_flags(parser, "the teacher writes its own")
     add("--own-share", type=float, metavar="SHARE", help="the teacher's text beside --text (0.25)")
     add("--tokens", type=positive, help="to fit on (128 a neuron, up to 65,536 or 131,072)")
-    add(
-        "--passes",
-        type=float,
-        help="of training over them; 0 only refits (1 to 2)",
-    )
+    add("--passes", type=float, help="of training over them; 0 only refits (1 to 2)")
     add(
         "--heal", type=decimal, metavar="TOKENS", help="then heal it (with --prompts, 4 x --tokens)"
     )

@@ -87,7 +87,7 @@ def shrink_model(
 
     record = ShrinkRecord(
         options=method.options,
-        tokens=method.tokens,
+        tokens=count_tokens(method.data.training),
         held_out=fitted.held_out,
         held_out_text=fitted.held_out_text,
         layers=[_layer_record(fitted.students, index) for index in method.surveys],
@@ -123,9 +123,8 @@ class Method:
         # 1. Calibration data: the user's text or prompts, and the teacher's own text.
         writer = Writer(model, tokenizer, options.seed, space)
         self.data = _calibration_data(writer, documents, job, options, space)
-        self.tokens = count_tokens(self.data.training)
         # Settled on all of the text, so that a trial on a little of it takes as many.
-        passes = options.passes_over(self.tokens, routed=is_routed(model))
+        passes = options.passes_over(count_tokens(self.data.training), routed=is_routed(model))
         self.options = replace(self.options, passes=passes)
         # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
         self.surveys = self._survey()
