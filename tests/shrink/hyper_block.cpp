@@ -250,7 +250,7 @@ BOOST_AUTO_TEST_CASE(a_student_keeps_the_share_of_its_training_that_does_best) {
   hx::Rng rng(7);
   const Block student({.d = d}, drawn<float>({mlp("base", 16, true, false)}, rng));
   auto weight = student.tensors().at("base.up.weight");
-  const auto start = hx::detail::copy_of_tensors(student);
+  const auto start = hx::detail::cloned(student.tensors());
   const float first = weight.to_vector()[0];
   const auto change = [&] { return weight.to_vector()[0] - first; };
   const auto kept_of = [&](float trained, float best) {

@@ -59,6 +59,12 @@ NamedTensors<B, T> named_tensors(const M& module) {
 
 namespace detail {
 
+template <class B, class T>
+NamedTensors<B, T> cloned(NamedTensors<B, T> tensors) {
+  for (auto& entry : tensors) entry.second = entry.second.clone();
+  return tensors;
+}
+
 /// number(name, field) or choice(name, field, the names of its values) for each of a form's fields,
 /// as files spell them.
 template <class Form, class Number, class Choice>

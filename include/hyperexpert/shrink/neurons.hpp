@@ -76,8 +76,7 @@ class Neurons {
         narrow(i, widths[i], tensors);
       }
     }
-    for (auto& entry : tensors) entry.second = entry.second.clone();
-    return {teacher_.form, std::move(tensors)};
+    return {teacher_.form, detail::cloned(std::move(tensors))};
   }
 
  private:

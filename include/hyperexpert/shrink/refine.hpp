@@ -64,13 +64,6 @@ std::vector<ParameterGroup> relative_rates(const HyperBlock<B, T>& student) {
   return groups;
 }
 
-template <class B, class T>
-NamedTensors<B, T> copy_of_tensors(const HyperBlock<B, T>& student) {
-  NamedTensors<B, T> tensors = student.tensors();
-  for (auto& entry : tensors) entry.second = entry.second.clone();
-  return tensors;
-}
-
 template <class T>
 struct Interpolate {
   const T* from;
@@ -89,7 +82,7 @@ struct Interpolate {
 template <class B, class T, class Measure>
 double step_back(const HyperBlock<B, T>& student, const NamedTensors<B, T>& start,
                  double loss_at_start, const Measure& measure) {
-  const NamedTensors<B, T> trained = copy_of_tensors(student);
+  const NamedTensors<B, T> trained = cloned(student.tensors());
   const auto keep = [&](double share) {
     for (auto& [name, tensor] : student.tensors()) {
       // What is not kept may not be finite.
@@ -143,7 +136,7 @@ Refined refine(const HyperBlock<B, T>& student, const Cache& cache, const Predic
                                        [](const auto& mlp) { return mlp.width() > 0; });
   if (steps == 0 || kl.before == 0 || !has_neurons) return kl;
 
-  const NamedTensors<B, T> start = detail::copy_of_tensors(student);
+  const NamedTensors<B, T> start = detail::cloned(student.tensors());
   // An expert sees few tokens for its size. At a dense block's rate, granite's get worse.
   const double lr = options.lr / static_cast<double>(std::min<Index>(spread, 3));
   const double peak = lr * std::sqrt(std::min(kl.before / kl.without, 1.0));
