@@ -136,12 +136,20 @@ class Output:
         (self.work / SETTINGS).unlink()
 
 
+def _upgraded(saved: Settings, settings: Settings) -> Settings:
+    """What release 0.1 did not save, or left at its default, counts as it is now."""
+    upgraded = {name: settings[name] for name in SINCE_0_2 if name in settings} | saved
+    if "checksum" not in saved and saved.get("passes") == 2 and settings.get("passes") is None:
+        upgraded["passes"] = None
+    return upgraded
+
+
 def _changes(saved: Settings, settings: Settings) -> list[str]:
     """In words."""
-    if "checksum" not in saved and saved.get("passes") == 2 and settings.get("passes") is None:
-        saved = saved | {"passes": None}  # That was the default of release 0.1.
+    settings = json.loads(json.dumps(settings))
+    saved = _upgraded(saved, settings)
     return [
         f"{name} was {saved.get(name)}, but is now {value}"
-        for name, value in json.loads(json.dumps(settings)).items()
-        if saved.get(name, value if name in SINCE_0_2 else None) != value
+        for name, value in settings.items()
+        if saved.get(name) != value
     ]
