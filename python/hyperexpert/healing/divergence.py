@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
@@ -61,6 +62,13 @@ class Divergence:
 
     def __init__(self, student: PreTrainedModel, teacher: PreTrainedModel) -> None:
         self.student, self.teacher, self.teachers_caches = student, teacher, PrefixCaches(teacher)
+
+    @torch.no_grad()
+    def with_targets(self, batch: Batch) -> Batch:
+        """The same, but the teacher never has to read it again."""
+        hidden = _last_hidden(self.teachers_caches, batch)
+        targets = torch.split(hidden, batch.scored.sum(1).tolist())
+        return Batch([replace(e, hidden=t) for e, t in zip(batch.examples, targets, strict=True)])
 
     @torch.no_grad()
     def value(self, batch: Batch) -> float:

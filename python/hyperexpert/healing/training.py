@@ -100,7 +100,9 @@ class Healer:
         peak_rates: dict[nn.Parameter, float],
         best: list[Tensor],
     ) -> None:
-        self.kl, self.held_out, self.best = kl, held_out, best
+        self.kl, self.best, self.held_out_tokens = kl, best, count_scored(held_out)
+        with bf16_products(False):
+            self.held_out = [kl.with_targets(batch) for batch in self._share(held_out)]
         self.parameters, self.peak_rates = list(peak_rates), list(peak_rates.values())
         self.masters = [tensor.to(torch.float32, copy=True).contiguous() for tensor in best]
         self.adam = torch.optim.Adam(
@@ -161,8 +163,8 @@ class Healer:
     @bf16_products(False)
     def _measure(self, values: Sequence[Tensor]) -> float:
         self._use(values)
-        own = sum(map(self.kl.value, self._share(self.held_out)))
-        return max(sum(all_ranks().from_each(own)), 0) / count_scored(self.held_out)
+        own = sum(map(self.kl.value, self.held_out))
+        return max(sum(all_ranks().from_each(own)), 0) / self.held_out_tokens
 
 
 @contextmanager

@@ -113,3 +113,10 @@ def test_a_portable_models_fused_and_stacked_weights_are_trained(name):
     hyperexpert.heal(student, teacher, *given, layers=[0, 2], quiet=True)
     expected = {key for key in before if ".0.mlp." in key or ".2.mlp." in key}
     assert changed(before, student.state_dict()) == expected
+
+
+def test_the_teacher_reads_the_held_out_text_once():
+    (student, teacher), reads = pair("llama"), []
+    decoder_layers(teacher)[0].register_forward_hook(lambda *_: reads.append(1))
+    hyperexpert.heal(student, teacher, batches(4, 0), batches(1, 1), reviews=4, quiet=True)
+    assert len(reads) == 4 + 1
