@@ -11,7 +11,7 @@ from typing import NoReturn
 from safetensors import SafetensorError
 from transformers.utils import logging
 
-from ..pipeline.memory import keep_freed_memory
+from ..pipeline.memory import keep_freed_memory, use_huge_pages
 from ..runtime.families import load_families
 from . import capture, evaluate, heal, plan, shrink
 
@@ -36,6 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     getLogger("accelerate.big_modeling").setLevel("ERROR")  # It warns that layers are offloaded.
     if not getattr(flags, "max_memory", True):
         keep_freed_memory()
+        use_huge_pages()
     if flags.family:
         load_families(flags.family)
     try:

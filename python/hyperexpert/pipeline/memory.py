@@ -4,6 +4,7 @@ A plan is an estimate from a model's shapes, so a job is refused before any weig
 """
 
 import ctypes
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +75,12 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, (1 << 31) - 1)
         mallopt(mmap_threshold, 32 << 20)
+
+
+def use_huge_pages() -> None:
+    """For a process with memory to spare, before PyTorch has made a tensor. Writing text reads all
+    the weights for each token, in far more small pages than the TLB holds."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def count_parameters(module: nn.Module) -> int:

@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +25,18 @@ from hyperexpert.pipeline import workspace
 from hyperexpert.pipeline.memory import MemoryPlan
 from tiny import ROOT, tiny_model
 
+# After the command, the flags of the pages that hold a large tensor.
+PAGE_FLAGS = """
+import sys, torch
+from hyperexpert.cli.main import main
+main(sys.argv[1:])
+tensor = torch.empty(1 << 24)
+for first, *rest in map(str.split, open("/proc/self/smaps")):
+    if not first.endswith(":"):
+        start, end = (int(address, 16) for address in first.split("-"))
+    elif first == "VmFlags:" and start <= tensor.data_ptr() < end:
+        print(*rest)
+"""
 STRANGER = """
 import sys
 sys.modules["hyperexpert"] = None  # Importing it now fails.
@@ -282,3 +295,16 @@ def test_after_any_history_a_folder_is_one_whole_run_or_refused(
     shrink(teacher, out, "--overwrite")
     assert weights(out) == whole[0.5]
     assert contents(out).keys() == contents(finished).keys()
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the system has no huge pages"
+)
+def test_large_tensors_ask_for_huge_pages(tmp_path):
+    """PyTorch decides at its first tensor, so no import may make one."""
+    flags = ["shrink", teacher_in(tmp_path / "t"), "--keep=0.5", "--tokens=512", "--out=small"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    environment.pop("THP_MEM_ALLOC_ENABLE", None)
+    command = [sys.executable, "-c", PAGE_FLAGS, *flags]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "hg" in printed.splitlines()[-1].split()
