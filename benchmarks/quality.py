@@ -1,7 +1,7 @@
 """Prints the KL of several shrunk folders on several texts, beside pruning and dropped experts.
 
 It gives what `hyperexpert evaluate --baselines` does for one folder and one text, at less cost. If
-the teacher has a chat template, one more text is its own greedy answers to a few questions.
+the teacher has a chat template, two more texts are its own greedy answers to a few questions.
 """
 
 from argparse import ArgumentParser
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ablation import Method, data_for
 from hyperexpert.calibration.documents import read_text
-from hyperexpert.calibration.examples import Batch, Example, count_tokens
+from hyperexpert.calibration.examples import Batch, Example, batched, count_tokens
 from hyperexpert.calibration.writing import Writer
 from hyperexpert.cli.flags import positive
 from hyperexpert.cli.main import run
@@ -44,10 +44,10 @@ QUESTIONS = (
 )
 
 
-def chats(writer: Writer) -> list[Batch]:
-    """Each with its prompt, whose predictions count too, and up to the end of the answer."""
+def chats(writer: Writer) -> dict[str, list[Batch]]:
+    """In "chat" the predictions within the prompt count too, although no user sees them."""
     answers = writer.answers("chats_to_measure", QUESTIONS, CHAT_TOKENS)
-    return [Batch([Example(example.ids)]) for example in answers]
+    return {"chat": batched(Example(own.ids) for own in answers), "answers": batched(answers)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             for path, tokens in ((path, positive(count)) for path, count in flags.text)
         }
         if tokenizer.chat_template:
-            texts["chat"] = chats(writer)
+            texts |= chats(writer)
         for name, batches in texts.items():
             print(f"{name}, {count_tokens(batches):,} tokens: KL, top-1, cross-entropy")
             for row in measure(variants, batches, space):
