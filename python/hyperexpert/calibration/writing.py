@@ -69,6 +69,7 @@ class Writer:
         self.context, self.keep_hidden = context, keep_hidden
         self.longest = context_for(model.config, context)
         self.start = start_tokens(tokenizer, model.config)
+        self.family_is_checked = False
 
     @cached_property
     def openings(self) -> Openings:
@@ -228,7 +229,9 @@ class Writer:
                 found["hidden"] = functional.pad(rows.hidden, (0, 0, 0, missing))
             return functional.pad(ids, (0, missing), value=UNWRITTEN)
 
-        check_family(model, torch.tensor([openings[0][: style.length]]))
+        if not self.family_is_checked:
+            check_family(model, torch.tensor([openings[0][: style.length]]))
+            self.family_is_checked = True
         with blocks_on_engine(model, range(len(decoder_layers(model)))):
             found["ids"] = self.space.by_rows(write)
         return found

@@ -92,8 +92,8 @@ def run(flags: Namespace) -> None:
             duration = effort.duration(
                 product_rate(model), keep, tokens, written_tokens(flags, options, tokens), heal
             )
-        work.progress.say(_announcement(model, options, duration))
-        job = work.ask_teacher(model, space)
+            work.progress.say(_announcement(model, options, duration, before[1]))
+            job = work.ask_teacher(model, space)
         given = inputs.tokenizer, inputs.documents, options, space, work.compute_dtype, job
         done = shrink_model(model, *given)
         name = source.name if source.commit else source.folder.resolve().name  # Not its path.
@@ -123,7 +123,7 @@ def _bytes(model: PreTrainedModel) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def _announcement(model: PreTrainedModel, options: Options, duration: Duration) -> str:
+def _announcement(model: PreTrainedModel, options: Options, duration: Duration, size: int) -> str:
     fitting = duration_text(duration.fitting)
     healing = f", and {duration_text(duration.healing)} to heal" if duration.healing else ""
     preparing = f"{duration_text(duration.preparing)} for text and survey unless they are cached"
@@ -131,7 +131,7 @@ def _announcement(model: PreTrainedModel, options: Options, duration: Duration) 
         return f"searching for a size: about {preparing}, {fitting} for each size tried{healing}"
     share = (parameters := parameters_after(model, options, options.keep)) / model.num_parameters()
     return (
-        f"making a model of {parameters:,} parameters and {size_text(share * _bytes(model))}, "
+        f"making a model of {parameters:,} parameters and {size_text(share * size)}, "
         f"{share:.0%} of the teacher, in about {duration_text(sum(vars(duration).values()))}: "
         f"{preparing}, {fitting} to fit{healing}"
     )

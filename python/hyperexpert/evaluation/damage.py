@@ -12,6 +12,7 @@ from ..calibration.openings import PLAIN
 from ..calibration.writing import Writer
 from ..engine.fitting import CPU
 from ..engine.kernels import bf16_products
+from ..models.running import blocks_on_engine
 from ..pipeline.activations import Activations
 from ..pipeline.agreement import compare
 from ..pipeline.progress import Progress
@@ -114,7 +115,8 @@ class Probe:
         batches: list[Batch] = [batch for own in self.kinds.values() for batch in own]
         stream = Stream(model, [*prefixes_of(batches), *batches], Activations(CPU))
         for index in range(len(decoder_layers(model))):
-            stream.step(index)
+            with blocks_on_engine(model, [index]):
+                stream.step(index)
         return stream
 
 
