@@ -8,6 +8,7 @@ from math import ceil
 from transformers import PreTrainedModel
 
 from ..models.weights import read_block
+from ..runtime.block import Block
 from ..runtime.families import decoder_layers
 from .duplicates import distinct_windows
 from .examples import Batch, Example, batched, count_tokens, plain_examples
@@ -20,6 +21,7 @@ FACT_SHARE = 0.2  # Of those.
 LEAST_TO_FIT, LEAST_TO_JUDGE, JUDGED_TOKENS = 64, 2048, 4096
 TOKENS_PER_NEURON, DEFAULT_TOKENS_RANGE = 128, (4096, 131_072)
 NARROW_MLP, MOST_WRITTEN_FOR_NARROW = 2048, 65_536
+FEW_LAYERS, ROUTED_TOKENS_PER_NEURON = 1 / 4, 16
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,38 @@ class Calibration:
     user_batches: int = 0  # So many of the first held-out batches are of the user's text.
 
 
-def default_tokens(model: PreTrainedModel, *, all_written: bool = False) -> int:
-    """A refit has an unknown for each neuron of an MLP, so the widest one sets the need. Where the
-    teacher writes all the text, narrow MLPs gain too little from more for the time that it takes.
+def default_tokens(model: PreTrainedModel) -> int:
+    """A refit has an unknown for each neuron of an MLP, so the widest one sets the need."""
+    return _within_range(TOKENS_PER_NEURON * _widest(model))
+
+
+def default_written_tokens(model: PreTrainedModel, layers: Sequence[int]) -> int:
+    """Where the teacher writes all the text, which takes time. Narrow MLPs gain too little from
+    more. For a few MoE layers it is most of the work, so it ends once each expert has seen enough.
     """
+    tokens, blocks = default_tokens(model), [read_block(model, index) for index in layers]
+    if _widest(model) <= NARROW_MLP:
+        tokens = min(tokens, MOST_WRITTEN_FOR_NARROW)
+    are_few = len(layers) <= FEW_LAYERS * len(decoder_layers(model))
+    if are_few and all(block.router is not None for block in blocks):
+        tokens = min(tokens, _within_range(max(map(_tokens_for_experts, blocks))))
+    return tokens
+
+
+def _tokens_for_experts(block: Block) -> int:
+    base, *experts = block.widths()
+    routed = ROUTED_TOKENS_PER_NEURON * max(experts) * len(experts) // block.form.top_k
+    return max(routed, TOKENS_PER_NEURON * base)
+
+
+def _widest(model: PreTrainedModel) -> int:
     blocks = (read_block(model, index) for index in range(len(decoder_layers(model))))
-    widest, (least, most) = max(max(block.widths()) for block in blocks), DEFAULT_TOKENS_RANGE
-    if all_written and widest <= NARROW_MLP:
-        most = MOST_WRITTEN_FOR_NARROW
-    return min(max(TOKENS_PER_NEURON * widest, least), most)
+    return max(max(block.widths()) for block in blocks)
+
+
+def _within_range(tokens: int) -> int:
+    least, most = DEFAULT_TOKENS_RANGE
+    return min(max(tokens, least), most)
 
 
 def gather(

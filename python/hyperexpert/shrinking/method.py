@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..calibration.data import DEFAULT_TOKENS_RANGE, Calibration, default_tokens, gather
+from ..calibration.data import (
+    DEFAULT_TOKENS_RANGE,
+    Calibration,
+    default_tokens,
+    default_written_tokens,
+    gather,
+)
 from ..calibration.documents import read_text
 from ..calibration.duplicates import without_duplicates
 from ..calibration.examples import count_tokens
@@ -174,9 +180,13 @@ class Method:
 
 def tokens_for(model: PreTrainedModel, options: Options, *, has_text: bool, has_job: bool) -> int:
     """A job's text is narrow, and healing does most of its work."""
-    if options.tokens or not has_job:
-        return options.tokens or default_tokens(model, all_written=not has_text)
-    return max(default_tokens(model) // 4, DEFAULT_TOKENS_RANGE[0])
+    if options.tokens:
+        return options.tokens
+    if has_job:
+        return max(default_tokens(model) // 4, DEFAULT_TOKENS_RANGE[0])
+    if has_text:
+        return default_tokens(model)
+    return default_written_tokens(model, options.chosen_layers(model.config))
 
 
 def _check_family(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -18,7 +18,7 @@ class Options:
     max_kl: float | None = None  # In place of keep: the smallest model within this held-out KL.
     layers: Sequence[int] | None = None  # All.
     portable: bool = False  # Even widths and no generator: a stock checkpoint.
-    tokens: int | None = None  # To fit on; by default as `default_tokens` says.
+    tokens: int | None = None  # To fit on; by default as `tokens_for` says.
     own_share: float = OWN_SHARE  # Of the tokens, written by the teacher beside the user's text.
     passes: float | None = None  # Of training, as `passes_over` says. 0 only refits the students.
     generator: float | None = None  # Its share of each layer; by default, what it earns.

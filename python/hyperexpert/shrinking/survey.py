@@ -113,16 +113,20 @@ def survey(
             stream.step(index)
 
     def backward(index: int) -> None:
-        gradients, weight = engine.gram(driver.width), _prompt_weight(stream, inputs[index])
+        step_back = partial(_step_back, stream, index, own := inputs.pop(index))
+        if index not in layers:
+            for number in stream.numbers:
+                step_back(number)
+            return
+        gradients, weight = engine.gram(driver.width), _prompt_weight(stream, own)
         with tap(model, index, None, lambda rows: gradients.add(dense(rows, engine.device))):
-            pairs = driver.collect(partial(_step_back, stream, index, inputs.pop(index)), weight)
-        if index in layers:
-            positions = sum(batch.ids.numel() for batch in stream.batches)
-            scored = sum(int(batch.scored.sum()) for batch in batches)
-            block, fisher = read_block(model, index), gradients.mean() * (positions / scored)
-            with engine.turn():
-                costs = engine.layer(block, pairs.cache(), fisher, **neurons).costs()
-            found[index] = Survey(fisher, costs, count_values(block), weight)
+            pairs = driver.collect(step_back, weight)
+        positions = sum(batch.ids.numel() for batch in stream.batches)
+        scored = sum(int(batch.scored.sum()) for batch in batches)
+        block, fisher = read_block(model, index), gradients.mean() * (positions / scored)
+        with engine.turn():
+            costs = engine.layer(block, pairs.cache(), fisher, **neurons).costs()
+        found[index] = Survey(fisher, costs, count_values(block), weight)
 
     with Driver(model, batches, space) as driver:
         stream = driver.stream()

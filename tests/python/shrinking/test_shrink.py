@@ -9,17 +9,20 @@ import pytest
 import torch
 import transformers as hf
 from hyperexpert import _engine
-from hyperexpert.calibration.data import default_tokens, gather
+from hyperexpert.calibration.data import default_tokens, default_written_tokens, gather
+from hyperexpert.calibration.examples import Batch, plain_examples
 from hyperexpert.calibration.windows import windows_of
 from hyperexpert.calibration.writing import Writer
 from hyperexpert.engine.kernels import EngineBlock, EngineKernels
 from hyperexpert.folder import load_folder
+from hyperexpert.models.running import running
 from hyperexpert.models.weights import read_block
 from hyperexpert.pipeline.workspace import Workspace
 from hyperexpert.runtime.block import Block
 from hyperexpert.runtime.layers import replacements
 from hyperexpert.shrinking.options import Options
-from tiny import CONFIGS, LAYERS, VOCABULARY, WIDTH, halved, tiny_model
+from hyperexpert.shrinking.survey import pack, survey
+from tiny import CONFIGS, LAYERS, MIXTRAL, VOCABULARY, WIDTH, halved, tiny_model
 from torch.testing import assert_close
 
 QUICK = {"tokens": 512, "passes": 1, "quiet": True}
@@ -186,7 +189,24 @@ def test_the_widest_mlp_sets_the_default_tokens(width, with_text, all_written):
     config.intermediate_size = width
     model = hf.AutoModelForCausalLM.from_config(config)
     assert default_tokens(model) == with_text
-    assert default_tokens(model, all_written=True) == all_written
+    assert default_written_tokens(model, [0]) == all_written
+
+
+@pytest.mark.parametrize(
+    ("experts", "layers", "tokens"),
+    [(8, [1, 2], 32_768), (8, [1, 2, 3], 65_536), (32, [1], 65_536)],
+)
+def test_a_few_moe_layers_get_less_text_if_each_expert_sees_enough(experts, layers, tokens):
+    sizes = {"num_hidden_layers": 8, "intermediate_size": 512, "num_local_experts": experts}
+    model = hf.AutoModelForCausalLM.from_config(hf.MixtralConfig(**MIXTRAL | sizes))
+    assert default_written_tokens(model, layers) == tokens
+
+
+def test_a_layers_survey_does_not_depend_on_which_others_are_chosen(ids):
+    model, sample = tiny_model("granitemoe"), [Batch(plain_examples(ids.repeat(4, 2)))] * 2
+    with running(model):
+        alone, among = (survey(model, sample, own, 0, Workspace()) for own in ([0], range(LAYERS)))
+    assert_close(pack(alone), pack({0: among[0]}), rtol=0, atol=0)
 
 
 def test_the_default_passes_fall_with_the_text_but_not_for_experts(tokenizer):
