@@ -7,9 +7,8 @@ from math import ceil
 
 from transformers import PreTrainedModel
 
-from ..models.weights import read_block
+from ..models.weights import read_blocks
 from ..runtime.block import Block
-from ..runtime.families import decoder_layers
 from .duplicates import distinct_windows
 from .examples import Batch, Example, batched, count_tokens, plain_examples
 from .windows import windows_of
@@ -35,20 +34,22 @@ class Calibration:
 
 def default_tokens(model: PreTrainedModel) -> int:
     """A refit has an unknown for each neuron of an MLP, so the widest one sets the need."""
-    return _within_range(TOKENS_PER_NEURON * _widest(model))
+    return _within_range(TOKENS_PER_NEURON * _widest(read_blocks(model)))
 
 
 def default_written_tokens(model: PreTrainedModel, layers: Sequence[int]) -> int:
     """Where the teacher writes all the text, which takes time. Narrow MLPs gain too little from
     more. For a few MoE layers it is most of the work, so it ends once each expert has seen enough.
     """
-    tokens, blocks = default_tokens(model), [read_block(model, index) for index in layers]
-    if _widest(model) <= NARROW_MLP:
-        tokens = min(tokens, MOST_WRITTEN_FOR_NARROW)
-    are_few = len(layers) <= FEW_LAYERS * len(decoder_layers(model))
-    if are_few and all(block.router is not None for block in blocks):
-        tokens = min(tokens, _within_range(max(map(_tokens_for_experts, blocks))))
-    return tokens
+    blocks = read_blocks(model)
+    widest, chosen = _widest(blocks), [blocks[index] for index in layers]
+    limits = [TOKENS_PER_NEURON * widest]
+    if widest <= NARROW_MLP:
+        limits.append(MOST_WRITTEN_FOR_NARROW)
+    are_few = len(chosen) <= FEW_LAYERS * len(blocks)
+    if are_few and all(block.router is not None for block in chosen):
+        limits.append(max(map(_tokens_for_experts, chosen)))
+    return _within_range(min(limits))
 
 
 def _tokens_for_experts(block: Block) -> int:
@@ -57,8 +58,7 @@ def _tokens_for_experts(block: Block) -> int:
     return max(routed, TOKENS_PER_NEURON * base)
 
 
-def _widest(model: PreTrainedModel) -> int:
-    blocks = (read_block(model, index) for index in range(len(decoder_layers(model))))
+def _widest(blocks: Sequence[Block]) -> int:
     return max(max(block.widths()) for block in blocks)
 
 

@@ -1,6 +1,6 @@
 """Reads a teacher's feed-forward block as a Block, and writes one back into a stock layer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -43,9 +43,13 @@ def read_block(model: PreTrainedModel, index: int) -> Block:
         raise ValueError(f"cannot read the block of layer {index}: {error}") from error
 
 
-def is_routed(model: PreTrainedModel) -> bool:
-    """Whether any of its blocks has a router."""
-    blocks = (read_block(model, index) for index in range(len(decoder_layers(model))))
+def read_blocks(model: PreTrainedModel) -> list[Block]:
+    """Of every layer."""
+    return [read_block(model, index) for index in range(len(decoder_layers(model)))]
+
+
+def is_routed(blocks: Iterable[Block]) -> bool:
+    """Whether any of them has a router."""
     return any(block.router is not None for block in blocks)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from ..calibration.examples import BATCH_TOKENS
-from ..models.weights import count_values, is_routed, read_block
+from ..models.weights import count_values, is_routed, read_blocks
 from ..pipeline.memory import count_parameters
 from ..runtime.families import decoder_layers
 from .options import Options
@@ -33,12 +33,12 @@ class Effort:
     def __init__(self, model: PreTrainedModel, options: Options) -> None:
         config, self.options = model.config.get_text_config(), options
         self.chosen, self.blocks, self.others = options.chosen_layers(model.config), [], []
-        for index, layer in enumerate(decoder_layers(model)):
-            block = read_block(model, index)
+        blocks = read_blocks(model)
+        for layer, block in zip(decoder_layers(model), blocks, strict=True):
             self.blocks.append(block.parameters_per_token())
             self.others.append(count_parameters(layer) - count_values(block))
         self.head: int = config.vocab_size * config.hidden_size
-        self.routed = is_routed(model)
+        self.routed = is_routed(blocks)
 
     def duration(
         self, rate: float, keep: float, tokens: int, written: int, healed: int

@@ -27,7 +27,7 @@ from ..models.check import check_family
 from ..models.fingerprint import teacher_of
 from ..models.portable import make_portable
 from ..models.running import cast_parameters, running, working
-from ..models.weights import is_routed, read_block
+from ..models.weights import is_routed, read_block, read_blocks
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import ALONE
 from ..pipeline.workspace import Workspace
@@ -130,7 +130,8 @@ class Method:
         writer = Writer(model, tokenizer, options.seed, space)
         self.data = _calibration_data(writer, documents, job, options, space)
         # Settled on all of the text, so that a trial on a little of it takes as many.
-        passes = options.passes_over(count_tokens(self.data.training), routed=is_routed(model))
+        routed = is_routed(read_blocks(model))
+        passes = options.passes_over(count_tokens(self.data.training), routed=routed)
         self.options = replace(self.options, passes=passes)
         # 2. The survey: each block's Fisher matrix, and the KL that each width would cost.
         self.surveys = self._survey()
