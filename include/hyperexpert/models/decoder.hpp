@@ -83,16 +83,11 @@ class Decoder : detail::MoveOnly {
   /// The folder that it was loaded from, which `save_decoder` needs.
   std::shared_ptr<const detail::ModelFolder> origin;
 
-  /// A frame to load weights into: its matrices are zero, and its layers have no blocks yet.
+  /// A frame to load weights into: its matrices are zero, and it has no layers yet.
   explicit Decoder(DecoderOptions options)
       : options_(std::move(options)),
         embed_tokens(zeros<B, T>({options_.vocab_size, options_.n_embd}), options_.padding_id),
         norm({options_.n_embd, options_.eps, options_.norm_offset}) {
-    Rng rng;  // for dropout's keys alone
-    for (DecoderLayerOptions layer : options_.layers) {
-      layer.attention.deviation = 0;
-      layers.emplace_back(layer, rng);
-    }
     if (!options_.tied_head)
       lm_head.emplace(zeros<B, T>(embed_tokens.weight.shape()), std::nullopt);
   }
@@ -250,18 +245,7 @@ class Decoder : detail::MoveOnly {
   /// Returns the student, which the model now owns. Make the model's optimizers after this.
   template <class S>
   S& splice(Index layer, S student) {
-    auto& own = layers[checked("splice", layer)];
-    if constexpr (requires { student.options().chunk; }) {
-      require(student.options().chunk <= 1,
-              "splice: the expert has chunk = ", student.options().chunk,
-              ", but a Decoder's blocks read one token at a time");
-    }
-    const Tensor<B, T> probe({1, 1, options_.n_embd});
-    const auto y = detail::untaped(
-        probe, [&](auto& tape, const Value& x) { return student.forward(tape, x); });
-    require(y.shape() == probe.shape(), "splice: the student maps x of shape ", probe.shape(),
-            " to ", y.shape(), ", but y has the shape of x");
-    return own.splice(std::move(student));
+    return layers[checked("splice", layer)].splice(std::move(student));
   }
 
   /// The number of parameters.

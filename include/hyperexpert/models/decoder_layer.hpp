@@ -67,6 +67,16 @@ class DecoderLayer : detail::MoveOnly {
   /// Puts a student in the block's place, and frees what was there.
   template <class S>
   S& splice(S student) {
+    if constexpr (requires { student.options().chunk; }) {
+      require(student.options().chunk <= 1,
+              "splice: the expert has chunk = ", student.options().chunk,
+              ", but a Decoder's blocks read one token at a time");
+    }
+    const Tensor<B, T> probe({1, 1, input_layernorm.weight.shape()[0]});
+    const auto y = detail::untaped(
+        probe, [&](auto& tape, const Value& x) { return student.forward(tape, x); });
+    require(y.shape() == probe.shape(), "splice: the student maps x of shape ", probe.shape(),
+            " to ", y.shape(), ", but y has the shape of x");
     auto owned = std::make_shared<S>(std::move(student));
     block_.reset();
     student_.reset();
