@@ -1,5 +1,7 @@
 // hyperexpert._engine: the library, as the Python package uses it. Its types are in _engine.pyi.
 
+#include <hyperexpert/pretrained/model_files.hpp>
+
 #include "kernels.hpp"
 #include "students.hpp"
 
@@ -25,6 +27,13 @@ NB_MODULE(_engine, module) {
   bindings::bind_kernels(module);
   bindings::bind_students(module);
   bindings::bind_layer<bindings::Cpu>(module);
+  module.def("model_files", [](const std::filesystem::path& folder) {
+    const hx::ModelFiles files = hx::model_files(folder);
+    return std::pair(files.kept, files.left);
+  });
+  module.def("copy_file", [](const std::filesystem::path& from, const std::filesystem::path& to) {
+    hx::detail::write_copy(to, hx::detail::InputFile(from));
+  });
   nb::class_<hx::Report>(module, "Report")
       .def(nb::init<std::string>())
       .def("heading", [](hx::Report& report, const std::string& text) { report.heading(text); })

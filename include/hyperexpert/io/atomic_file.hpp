@@ -40,6 +40,13 @@ class AtomicFile {
     if (!committed_) ::unlink(partial_.c_str());
   }
 
+  /// Takes away every permission that `most` lacks, but the owner's to read and write.
+  void restrict_to(mode_t most) {
+    struct stat now{};
+    check(::fstat(descriptor_.get(), &now) == 0);
+    ::fchmod(descriptor_.get(), (now.st_mode & most & 0777) | S_IRUSR | S_IWUSR);
+  }
+
   void append(std::string_view bytes) {
     while (!bytes.empty()) {
       const auto written = ::write(descriptor_.get(), bytes.data(), bytes.size());
@@ -90,6 +97,15 @@ class AtomicFile {
 inline void write_file(const std::filesystem::path& path, std::string_view bytes) {
   AtomicFile file(path);
   file.append(bytes);
+  file.commit();
+}
+
+/// A piece at a time, and readable by nobody who could not read the source.
+inline void write_copy(const std::filesystem::path& path, const InputFile& source) {
+  constexpr Index piece = Index{1} << 20;
+  AtomicFile file(path);
+  file.restrict_to(source.permissions());
+  for (Index at = 0; at < source.size(); at += piece) file.append(source.text(at, piece));
   file.commit();
 }
 

@@ -53,10 +53,12 @@ class InputFile {
     if (S_ISDIR(status.st_mode)) refuse("this is a folder; name a file in it");
     if (!S_ISREG(status.st_mode)) refuse("this is a pipe or a device; save its data to a file");
     size_ = status.st_size;
+    permissions_ = status.st_mode & 0777;
   }
 
   const std::string& name() const { return name_; }
   Index size() const { return size_; }
+  mode_t permissions() const { return permissions_; }
 
   void read(Index offset, Index bytes, void* to) const {
     for (Index done = 0; done < bytes;) {
@@ -116,6 +118,7 @@ class InputFile {
   std::string name_;
   Descriptor descriptor_;
   Index size_ = 0;
+  mode_t permissions_ = 0;
 };
 
 /// Text from a file, short enough for a message and with no control characters.

@@ -9,11 +9,9 @@
 #include <vector>
 
 #include "hyperexpert/pretrained/model_config.hpp"
+#include "hyperexpert/pretrained/model_files.hpp"
 
 namespace hyperexpert::detail {
-
-inline constexpr const char* weights_file = "model.safetensors";
-inline constexpr const char* weights_index = "model.safetensors.index.json";
 
 /// Of the `hyperexpert` entry of a config, which describes the blocks that are not stock.
 inline constexpr Index folder_format_version = 1;
