@@ -42,8 +42,9 @@ void measure(const std::string& folder, const std::vector<std::string>& tasks, d
         model.next_logits(prompt, cache);
       });
     } else if (task == "generate") {
-      time_task<B>(task, seconds,
-                   [&] { model.generate(tokens(1), {.max_new_tokens = 64, .top_k = 1}, rng); });
+      time_task<B>(task, seconds, [&] {
+        model.generate(tokens(1), {.max_new_tokens = 64, .top_k = 1, .stop_at_end = false}, rng);
+      });
     } else {
       const hx::Tensor<B, std::int32_t> ids({2, 512}, tokens(1024));
       std::optional<hx::SGD> optimizer;

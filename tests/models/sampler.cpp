@@ -26,6 +26,7 @@ BOOST_AUTO_TEST_CASE(temperature_top_k_and_top_p) {
   check_frequencies({.temperature = 0}, {1, 4, 2}, {0, 1, 0});
   check_frequencies({.temperature = 1e-40}, {1, 4, 2}, {0, 1, 0});
   check_frequencies({.top_k = 2}, {2, 4, 2, 1}, {0.25, 0.5, 0.25, 0});  // a tie with the k-th stays
+  check_frequencies({.top_k = 1}, {1, 4, 4}, {0, 1, 0});  // but greedy takes the first
   check_frequencies({.top_p = 0.75}, {1, 4, 2, 3}, {0, 4.0 / 9, 2.0 / 9, 3.0 / 9});
   check_frequencies({.top_p = 1e-9}, {1, 4, 2, 3}, {0, 1, 0, 0});
 }

@@ -43,8 +43,9 @@ void probe(Model& model, const hx::Safetensors& inputs, const std::filesystem::p
   results.add("x", model.capture(ids, 1).x);
   results.add("y", model.capture(ids)[1].y);
   hx::Rng rng(1);
-  const auto text = model.generate(ids.slice(0, 1).to_vector(),
-                                   {.max_new_tokens = 12, .temperature = 1.0, .top_k = 1}, rng);
+  const auto text = model.generate(
+      ids.slice(0, 1).to_vector(),
+      {.max_new_tokens = 12, .temperature = 1.0, .top_k = 1, .stop_at_end = false}, rng);
   results.add("text", hx::Tensor<B, std::int32_t>({std::ssize(text)}, text));
 
   hx::SGD optimizer(model, {.lr = 1024});

@@ -201,10 +201,13 @@ class Decoder : detail::MoveOnly {
     return cache.logits_;
   }
 
-  /// The prompt, and then the new tokens.
+  /// The prompt, and then the new tokens, up to and with an end token.
   std::vector<std::int32_t> generate(const std::vector<std::int32_t>& prompt,
                                      const GenerateOptions& options, Rng& rng) const {
-    return detail::generate<DecoderCache<B, T>>(*this, prompt, options, rng);
+    require(!options.stop_at_end || options_.unknown_end.empty(),
+            "generate: the end tokens are unknown, so mend this or set .stop_at_end = false: ",
+            options_.unknown_end);
+    return detail::generate<DecoderCache<B, T>>(*this, prompt, options, rng, options_.end_ids);
   }
 
   /// A layer's feed-forward block, norm and residual included, or the student of type S in its
@@ -245,7 +248,9 @@ class Decoder : detail::MoveOnly {
   /// Returns the student, which the model now owns. Make the model's optimizers after this.
   template <class S>
   S& splice(Index layer, S student) {
-    return layers[checked("splice", layer)].splice(std::move(student));
+    auto& own = layers[checked("splice", layer)];
+    detail::require_made_for(student, layer);
+    return own.splice(std::move(student));
   }
 
   /// The number of parameters.

@@ -24,6 +24,7 @@ struct DecoderOptions {
   std::vector<Index> end_ids{};
   Index context = 0;  // the positions that it was made for, which nothing enforces; 0 is unknown
   std::string untrainable{};  // if not empty, why a tape in training is refused
+  std::string unknown_end{};  // if not empty, why `end_ids` may lack some
 };
 
 }  // namespace hyperexpert

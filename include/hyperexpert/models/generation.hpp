@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -19,7 +20,8 @@ inline void check_prompt(std::span<const std::int32_t> tokens, Index vocab_size,
 
 template <class Cache, class Model>
 std::vector<std::int32_t> generate(const Model& model, std::vector<std::int32_t> text,
-                                   const GenerateOptions& options, Rng& rng) {
+                                   const GenerateOptions& options, Rng& rng,
+                                   std::span<const Index> end_ids = {}) {
   check_prompt(text, model.options().vocab_size);
   require(options.max_new_tokens >= 0, "generate: max_new_tokens must not be negative, but is ",
           options.max_new_tokens);
@@ -29,6 +31,7 @@ std::vector<std::int32_t> generate(const Model& model, std::vector<std::int32_t>
     const auto unseen = std::span(text).last(count == 0 ? text.size() : 1);
     text.push_back(sample(model.next_logits(unseen, cache), rng));
     if (options.on_token) options.on_token(text.back());
+    if (options.stop_at_end && std::ranges::count(end_ids, Index{text.back()}) > 0) break;
   }
   return text;
 }

@@ -157,6 +157,7 @@ class MicroDeepSeek : detail::MoveOnly {
   void splice(Index layer, GemmaHyperExpert<B, T> expert) {
     require(layer >= 0 && layer < options_.n_layer, "splice: there is no layer ", layer,
             "; the model has layers 0 to ", options_.n_layer - 1);
+    detail::require_made_for(expert, layer);
     for (const std::int32_t id : expert.options().boundaries) {
       require(id < options_.vocab_size, "splice: the expert's boundary id ", id, " is outside [0, ",
               options_.vocab_size, ")");

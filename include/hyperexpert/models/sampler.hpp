@@ -15,9 +15,10 @@ namespace hyperexpert {
 struct GenerateOptions {
   Index max_new_tokens = 0;
   double temperature = 1;  // 0 takes the largest logit
-  Index top_k = 40;        // 0 is no limit; logits tied with the k-th stay
+  Index top_k = 40;        // 0 is no limit and 1 is greedy; otherwise ties with the k-th stay
   double top_p = 1;        // of those, keep the likeliest until their probability reaches this
   std::function<void(std::int32_t)> on_token{};  // called with each new token
+  bool stop_at_end = true;  // after one of the model's end tokens, if it has any
 };
 
 /// Draws tokens from logits on the host. After the first draw it allocates nothing.
@@ -50,7 +51,7 @@ class Sampler {
     require(std::isfinite(highest) && std::none_of(weights_.begin(), weights_.end(), is_nan),
             "generate: the logits are not finite; the model's weights have probably diverged");
     auto token = static_cast<std::int32_t>(best - weights_.begin());
-    if (temperature_ == 0) return token;
+    if (temperature_ == 0 || top_k_ == 1) return token;
 
     const double lowest = lowest_of_top_k();
     for (double& entry : weights_)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 
 #include "hyperexpert/autodiff/module.hpp"
@@ -73,6 +74,16 @@ Tensor<B, T> infer_by_sequence(const Tensor<B, T>& x, const Forward& forward) {
   return infer_tiled(x.reshape(sequences), time, forward).reshape(x.shape());
 }
 
+template <class Student>
+void require_made_for(const Student& student, Index layer) {
+  if constexpr (requires { student.made_for_layer; }) {
+    const Index own = student.made_for_layer.value_or(layer);
+    require(own == layer, "splice: the student was made for another layer: its file names layer ",
+            own, ", but this is layer ", layer,
+            ". To put it here anyway, first call made_for_layer.reset() on it");
+  }
+}
+
 }  // namespace detail
 
 /// Gives a layer its calls. Derived supplies `tape_nodes`, `visit`, and
@@ -80,6 +91,10 @@ Tensor<B, T> infer_by_sequence(const Tensor<B, T>& x, const Forward& forward) {
 template <class Derived, class B, class Input>
 class Layer : detail::MoveOnly {
  public:
+  /// The number of the model's layer that its weights were made for, where the file that they were
+  /// loaded from names one. `splice` puts it nowhere else, until this is reset.
+  mutable std::optional<Index> made_for_layer{};
+
   /// Training, on a tape.
   template <class TapeBackend, std::size_t Capacity, Operand X>
   auto operator()(Tape<TapeBackend, Capacity>& tape, const X& x) const {

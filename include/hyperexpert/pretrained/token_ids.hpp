@@ -6,9 +6,11 @@
 #include <string>
 #include <vector>
 
+#include "hyperexpert/backend/cpu/eigen_cpu.hpp"
 #include "hyperexpert/io/json_fields.hpp"
 #include "hyperexpert/io/npy.hpp"
 #include "hyperexpert/io/safetensors.hpp"
+#include "hyperexpert/models/decoder_options.hpp"
 
 namespace hyperexpert {
 namespace detail {
@@ -30,29 +32,63 @@ inline StoredTensor stored_ids(const std::filesystem::path& path) {
   return stored(tensors, names.size() == 1 ? names.front() : "ids");
 }
 
-}  // namespace detail
-
-/// Token ids of any integer dtype, from .npy or safetensors, as [sequences, time]. The file holds
-/// one text [time], or several of one length. One that is longer than `window` is cut into windows
-/// of that length, and what is left over is dropped.
+/// With a `start` of 0 or more, each window begins with that id, once.
 template <class B>
-Tensor<B, std::int32_t> read_ids(const std::filesystem::path& path, Index window = 512) {
-  detail::require_positive("read_ids", "window", window);
-  const detail::StoredTensor stored = detail::stored_ids(path);
+Tensor<B, std::int32_t> read_windows(const StoredTensor& stored, Index window, Index start) {
+  require(window > (start < 0 ? 0 : 1), "read_ids: window must be at least ", start < 0 ? 1 : 2,
+          ", but is ", window);
   const Shape& shape = stored.shape;
   if (shape.size() == 0 || shape.rank() < 1 || shape.rank() > 2)
     stored.file->refuse("the ids have shape ", shape,
                         ", but must be [time] or [sequences, time], and not empty");
-  auto all = stored.read<B, std::int32_t>().reshape({shape.rows(), shape.width()});
-  if (shape.width() <= window) return all;
+  const auto all = stored.read<EigenCpu, std::int32_t>();
+  const Index time = shape.width() == 1 ? shape.size() : shape.width();  // a column is one text
+  bool all_lack_start = start >= 0;
+  for (Index text = 0; text < all.size(); text += time)
+    all_lack_start = all_lack_start && all.data()[text] != start;
+  const Index length = std::min(window, all_lack_start ? time + 1 : time);
 
-  const Index count = shape.width() / window;
-  Tensor<B, std::int32_t> windows({shape.rows() * count, window});
-  for (Index row = 0; row < shape.rows(); ++row) {
-    const auto text = all.slice(row, row + 1).reshape({shape.width()}).slice(0, count * window);
-    windows.slice(row * count, (row + 1) * count).assign(text.reshape({count, window}));
+  std::vector<std::int32_t> windows;
+  for (const std::int32_t* text = all.data(); text != all.data() + all.size(); text += time) {
+    for (Index at = 0; at < time;) {
+      const bool lacks_start = start >= 0 && text[at] != start;
+      const Index count = lacks_start ? length - 1 : length;
+      if (count > time - at) break;
+      if (lacks_start) windows.push_back(static_cast<std::int32_t>(start));
+      windows.insert(windows.end(), text + at, text + at + count);
+      at += count;
+    }
   }
-  return windows;
+  return {{std::ssize(windows) / length, length}, windows};
+}
+
+}  // namespace detail
+
+/// Token ids of any integer dtype, from .npy or safetensors, as [sequences, time]. The file holds
+/// one text, as [time] or [time, 1], or several of one length. One that is longer than `window` is
+/// cut into windows of that length, and what is left over is dropped.
+template <class B>
+Tensor<B, std::int32_t> read_ids(const std::filesystem::path& path, Index window = 512) {
+  return detail::read_windows<B>(detail::stored_ids(path), window, -1);
+}
+
+/// The same for one model, given its `options()`. Every id must be in its vocabulary, no window is
+/// longer than its context, and each begins with its start token if it needs one, as Gemma does.
+template <class B>
+Tensor<B, std::int32_t> read_ids(const std::filesystem::path& path, const DecoderOptions& model,
+                                 Index window = 512) {
+  const detail::StoredTensor stored = detail::stored_ids(path);
+  stored.for_each_piece(DType::int32, [&](const void* values, Index first, Index count) {
+    const auto* ids = static_cast<const std::int32_t*>(values);
+    for (Index i = 0; i < count; ++i) {
+      if (ids[i] >= 0 && ids[i] < model.vocab_size) continue;
+      stored.file->refuse("the id ", ids[i], " at position ", first + i, " is outside [0, ",
+                          model.vocab_size, "); make the ids with this model's tokenizer");
+    }
+  });
+  return detail::read_windows<B>(stored,
+                                 model.context > 0 ? std::min(window, model.context) : window,
+                                 model.needs_start ? model.start_id : -1);
 }
 
 /// Each id's spelling, for `own_text`, from the tokenizer.json in a model's folder. It is empty
