@@ -116,4 +116,23 @@ BOOST_FIXTURE_TEST_CASE(a_saved_block_describes_itself, Stored) {
   BOOST_TEST(relative_error(hx::load_block<B, float>(file, block.form)(x), y) < 1e-6);
 }
 
+BOOST_FIXTURE_TEST_CASE(a_student_goes_only_into_the_layer_that_its_file_names, Stored) {
+  Model model = hx::load_decoder<B, float>(path);
+  const auto file = folder / "student";
+  const hx::Metadata origin{{"layer", "1"}};
+  hx::save(file, hx::GemmaHyperExpert<B, float>({.d = 16, .c = 2, .r = 2, .b = 3}, rng), origin);
+  check_error([&] { model.splice(0, hx::load_expert<B, float>(file)); },
+              {"names layer 1", "is layer 0"});
+  hx::save(file, model.block(1), origin);
+  check_error([&] { model.splice(0, hx::load_block<B, float>(file)); }, {"names layer 1"});
+  model.splice(1, hx::load_block<B, float>(file));
+
+  hx::save(file, Mine(16, rng), origin);
+  Mine mine(16, rng);
+  hx::load(file, mine);
+  BOOST_TEST(mine.made_for_layer.value_or(-1) == 1);
+  mine.made_for_layer.reset();
+  model.splice(0, std::move(mine));
+}
+
 BOOST_AUTO_TEST_SUITE_END()

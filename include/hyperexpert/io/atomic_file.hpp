@@ -15,6 +15,22 @@ inline std::filesystem::path partial_path(const std::filesystem::path& path) {
   return path.parent_path() / ('.' + path.filename().string().substr(0, 200) + ".partial");
 }
 
+/// A new name is on disk once its folder is. Not every file system can sync a folder.
+inline void sync_folder(const std::filesystem::path& path) {
+  const Descriptor folder(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  ::fsync(folder.get());
+}
+
+/// Waits for any other writer. False if that one has since renamed or removed what was opened.
+inline bool lock_while_named(const Descriptor& opened, const std::filesystem::path& path) {
+  // Some cluster file systems have no locks: there, one writer at a time is the caller's duty.
+  if (::flock(opened.get(), LOCK_EX) != 0) return errno != EINTR;
+  struct stat held{};
+  struct stat named{};
+  return ::fstat(opened.get(), &held) == 0 && ::stat(path.c_str(), &named) == 0 &&
+         named.st_ino == held.st_ino;
+}
+
 /// A file that takes its name only once it is complete and on disk.
 class AtomicFile {
  public:
@@ -59,23 +75,15 @@ class AtomicFile {
     check(::fsync(descriptor_.get()) == 0);
     check(::rename(partial_.c_str(), target_.c_str()) == 0);
     committed_ = true;
-    // The new name is on disk once its folder is. Not every file system can sync a folder.
-    const Descriptor folder(::open(target_.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
-    ::fsync(folder.get());
+    sync_folder(target_.parent_path());
   }
 
  private:
-  /// Waits for any other writer. False if that one has since renamed or removed the file.
   bool claim_partial() {
     descriptor_ =
         Descriptor(::open(partial_.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
     check(descriptor_.get() >= 0);
-    // Some cluster file systems have no locks: there, one writer at a time is the caller's duty.
-    if (::flock(descriptor_.get(), LOCK_EX) != 0) return errno != EINTR;
-    struct stat held{};
-    struct stat named{};
-    check(::fstat(descriptor_.get(), &held) == 0);
-    return ::stat(partial_.c_str(), &named) == 0 && named.st_ino == held.st_ino;
+    return lock_while_named(descriptor_, partial_);
   }
 
   void check(bool succeeded) const {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "hyperexpert/io/stored_tensor.hpp"
+#include "hyperexpert/io/output_tensor.hpp"
 
 namespace hyperexpert {
 
@@ -204,7 +204,7 @@ inline void save_npy(const std::filesystem::path& path, const detail::AnyTensor&
   file.append(std::string{1, 0, static_cast<char>(header.size() % 256),
                           static_cast<char>(header.size() / 256)});
   file.append(header);
-  detail::append_elements(file, tensor);
+  detail::append_elements(file, detail::as_output(tensor));
   file.commit();
 }
 

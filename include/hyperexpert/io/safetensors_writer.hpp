@@ -9,7 +9,7 @@
 
 #include "hyperexpert/autodiff/module.hpp"
 #include "hyperexpert/io/json.hpp"
-#include "hyperexpert/io/stored_tensor.hpp"
+#include "hyperexpert/io/output_tensor.hpp"
 
 namespace hyperexpert {
 
@@ -20,7 +20,11 @@ class SafetensorsWriter {
   Metadata metadata{{"format", "pt"}};
 
   /// Keeps the handle: the file gets the values that the tensor has at `write`.
-  void add(const std::string& name, detail::AnyTensor tensor) {
+  void add(const std::string& name, const detail::AnyTensor& tensor) {
+    add(name, detail::as_output(tensor));
+  }
+
+  void add(const std::string& name, detail::OutputTensor tensor) {
     require(name != "__metadata__", "SafetensorsWriter: the name '__metadata__' is reserved");
     require(tensors_.emplace(name, std::move(tensor)).second,
             "SafetensorsWriter: two tensors are named ", detail::quote(name));
@@ -29,12 +33,12 @@ class SafetensorsWriter {
   /// Replaces any file of this name only once the new one is complete and on disk.
   HX_COLD void write(const std::filesystem::path& path) const {
     detail::Json header{{"__metadata__", metadata}};
-    std::vector<const detail::AnyTensor*> order;
+    std::vector<const detail::OutputTensor*> order;
     Index end = 0;
     // Wide types first, which aligns every tensor for readers that map the file.
-    for (const Index bytes : {8, 4, 2}) {
+    for (const Index bytes : {8, 4, 2, 1}) {
       for (const auto& [name, tensor] : tensors_) {
-        const detail::StoredType& type = detail::stored_type(tensor.dtype);
+        const detail::StoredType& type = tensor.type;
         if (type.bytes != bytes) continue;
         const Index start = std::exchange(end, end + tensor.shape.size() * bytes);
         header[name] = {{"dtype", std::string(type.safetensors)},
@@ -49,7 +53,7 @@ class SafetensorsWriter {
     detail::AtomicFile file(path);
     file.append({reinterpret_cast<const char*>(&length), sizeof length});
     file.append(text);
-    for (const detail::AnyTensor* tensor : order) detail::append_elements(file, *tensor);
+    for (const detail::OutputTensor* tensor : order) detail::append_elements(file, *tensor);
     file.commit();
   }
 
@@ -71,7 +75,7 @@ class SafetensorsWriter {
     return text;
   }
 
-  std::map<std::string, detail::AnyTensor> tensors_;
+  std::map<std::string, detail::OutputTensor> tensors_;
 };
 
 }  // namespace hyperexpert

@@ -157,15 +157,4 @@ inline Shape stored_shape(const InputFile& file, const std::string& label,
   }
 }
 
-inline void append_elements(AtomicFile& file, const AnyTensor& tensor) {
-  const Index size = tensor.shape.size();
-  const Index bytes = stored_type(tensor.dtype).bytes;
-  const auto values = host_buffer(std::min(size, piece_elements) * bytes);
-  for (Index first = 0; first < size; first += piece_elements) {
-    const Index count = std::min(piece_elements, size - first);
-    tensor.read(values.get(), first, count);
-    file.append({values.get(), static_cast<std::size_t>(count * bytes)});
-  }
-}
-
 }  // namespace hyperexpert::detail

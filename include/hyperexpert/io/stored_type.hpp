@@ -2,6 +2,7 @@
 
 // The element types of files, and their conversion to ours.
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -67,6 +68,19 @@ inline StoredType find_stored_type(std::string_view StoredType::* format, std::s
 /// IEEE 754 binary16.
 struct Half {
   std::uint16_t bits;
+
+  /// Ties go to the even one.
+  static Half nearest(double value) {
+    const double magnitude = std::abs(value);
+    const unsigned sign = std::signbit(value) ? 0x8000 : 0;
+    if (std::isnan(value)) return {0x7e00};
+    if (magnitude >= 65520) return {static_cast<std::uint16_t>(sign | 0x7c00)};
+    const int exponent = std::max(std::ilogb(magnitude), -14);
+    // From 2^exponent on, there are 1024 steps to the next power, and a carry raises the exponent.
+    const auto steps = static_cast<unsigned>(std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
+    return {
+        static_cast<std::uint16_t>(sign | (static_cast<unsigned>(exponent + 14) * 1024 + steps))};
+  }
 
   HX_INLINE operator float() const {
     constexpr std::uint32_t rebias = (127 - 15) << 23;

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -58,16 +59,18 @@ inline void require_fit(const StoredTensor& source, const AnyTensor& target) {
   if (source.narrows_to(target.dtype)) source.for_each_piece(target.dtype, [](auto...) {});
 }
 
-inline void require_equal(const StoredTensor& first, const StoredTensor& second, DType dtype) {
+/// Of two tensors of one shape.
+inline bool are_equal(const StoredTensor& first, const StoredTensor& second, DType dtype) {
   const Index width = first.shape.width();
+  bool equal = true;
   first.for_each_piece(dtype, [&](const void* values, Index start, Index count) {
+    if (!equal) return;
     const Index bytes = count * stored_type(dtype).bytes;
     const auto others = host_buffer(bytes);
     second.read_rows(dtype, start / width, count / width, others.get());
-    if (std::memcmp(values, others.get(), static_cast<std::size_t>(bytes)) == 0) return;
-    first.file->refuse(first.label, " and ", second.label,
-                       " differ, but the model ties them into one parameter; keep one of them");
+    equal = std::memcmp(values, others.get(), static_cast<std::size_t>(bytes)) == 0;
   });
+  return equal;
 }
 
 /// Each slot's tensor in the file, or null where it needs none. Whatever can be wrong with the file
@@ -107,7 +110,11 @@ inline std::vector<const StoredTensor*> match(const Safetensors& file,
       const auto tensor = found.find(name);
       if (tensor == found.end()) continue;
       require_fit(*tensor->second, target);
-      if (source != nullptr) require_equal(*source, *tensor->second, target.dtype);
+      if (source != nullptr && !are_equal(*source, *tensor->second, target.dtype)) {
+        source->file->refuse(
+            source->label, " and ", tensor->second->label,
+            " differ, but the model ties them into one parameter; keep one of them");
+      }
       source = tensor->second;
     }
     if (source != nullptr) continue;
@@ -144,19 +151,39 @@ inline void load_weights(const Safetensors& file, const StateDict& state) {
   for (std::size_t i = 0; i < sources.size(); ++i) fill(state.slots[i], sources[i]);
 }
 
+/// The `layer` of a file's metadata, which `capture` and `distill` write.
+inline std::optional<Index> layer_named_by(const Safetensors& file) {
+  const auto text = file.metadata().find("layer");
+  if (text == file.metadata().end()) return std::nullopt;
+  const Json number = Json::parse(text->second, nullptr, false);
+  return number.is_number_unsigned() ? std::optional(number.get<Index>()) : std::nullopt;
+}
+
 inline void save_state(const std::filesystem::path& path, const StateDict& state, Metadata extra) {
   SafetensorsWriter writer;
   writer.metadata.emplace("format_version", format_version);
   writer.metadata.insert(state.metadata.begin(), state.metadata.end());
   writer.metadata.merge(extra);
-  for (const Slot& slot : state.slots) writer.add(slot.names.front(), slot.tensor);
+  std::error_code error;
+  const bool replaces = exists(path, error);
+  for (const Slot& slot : state.slots) {
+    const std::string& name = slot.names.front();
+    const OutputTensor tensor = as_output(slot.tensor);
+    writer.add(name, !replaces
+                         ? tensor
+                         : refusing(Refused::nan, tensor,
+                                    concat(path.string(), ": ", quote(name),
+                                           " holds NaN, so the earlier file was kept; to look "
+                                           "at such weights, save them under a new name")));
+  }
   writer.write(path);
 }
 
 }  // namespace detail
 
 /// Writes the module's state dict as safetensors, atomically, in its own scalar type. The file's
-/// metadata is the format's, then the module's, then `extra`; an earlier key wins.
+/// metadata is the format's, then the module's, then `extra`; an earlier key wins. Weights that
+/// hold NaN never replace a file.
 template <class M>
 void save(const std::filesystem::path& path, const M& module, const Metadata& extra = {}) {
   detail::save_state(path, detail::StateDict(module), extra);
@@ -167,7 +194,10 @@ void save(const std::filesystem::path& path, const M& module, const Metadata& ex
 /// With a prefix, such as "model.layers.3.mlp", only the tensors under that name count.
 template <class M>
 void load(const std::filesystem::path& path, const M& module, std::string_view prefix = {}) {
-  detail::load_weights(Safetensors(path).under(prefix), detail::StateDict(module));
+  const Safetensors file = Safetensors(path).under(prefix);
+  detail::load_weights(file, detail::StateDict(module));
+  if constexpr (requires { module.made_for_layer; })
+    module.made_for_layer = detail::layer_named_by(file);
 }
 
 }  // namespace hyperexpert

@@ -6,13 +6,14 @@
 
 #include "hyperexpert/models/decoder.hpp"
 #include "hyperexpert/pretrained/load_layer.hpp"
+#include "hyperexpert/pretrained/shared_weights.hpp"
 
 namespace hyperexpert {
 namespace detail {
 
 template <class T>
 DecoderOptions options_in_type(const ModelFolder& folder) {
-  DecoderOptions options = folder.config.decoder_options();
+  DecoderOptions options = folder.decoder_options();
   if (folder.config.family().is_gemma)  // as transformers rounds it
     options.embedding_multiplier = widen(static_cast<T>(options.embedding_multiplier));
   return options;
@@ -49,6 +50,7 @@ Decoder<B, T> load_decoder(const std::filesystem::path& path) {
   for (Index layer = 0; layer < std::ssize(options.layers); ++layer)
     model.layers.push_back(detail::load_layer<B, T>(reader, *folder, options, layer));
   reader.require_all_taken();
+  detail::share_weights(model, folder->weights.metadata());
   return model;
 }
 

@@ -17,6 +17,14 @@
 
 namespace hyperexpert::detail {
 
+/// A config's `eos_token_id` is one id, or a list.
+HX_COLD void add_end_ids(const JsonFields& config, std::vector<Index>& ids) {
+  for (const Json& id : config.json().value("eos_token_id", Json())) {
+    if (id.is_number_integer() && std::count(ids.begin(), ids.end(), id.get<Index>()) == 0)
+      ids.push_back(id.get<Index>());
+  }
+}
+
 class ModelConfig {
  public:
   HX_COLD explicit ModelConfig(JsonFields whole)
@@ -67,14 +75,20 @@ class ModelConfig {
                            .start_id = token("bos_token_id", vocabulary),
                            .context = keys_.whole("max_position_embeddings", 0)};
     options.needs_start = family_->is_gemma && options.start_id >= 0;
-    for (const Json& id : keys_.json()["eos_token_id"]) {  // one, or a list
-      if (id.is_number_integer()) options.end_ids.push_back(id.get<Index>());
-    }
+    for (const JsonFields* fields : {&keys_, &whole_}) add_end_ids(*fields, options.end_ids);
     for (Index layer = 0; layer < depth(); ++layer) options.layers.push_back(layer_options(layer));
     if (const double noise = keys_.real("router_jitter_noise", 0); noise != 0)
       options.untrainable =
           concat("the config's router_jitter_noise is ", noise, ", which is not implemented");
     return options;
+  }
+
+  /// Wrappers differ in which of their two configs decides.
+  bool ties_head() const {
+    const char* key = "tie_word_embeddings";
+    const std::string type = whole_.text("model_type");
+    if (type.starts_with("llava")) return whole_.flag(key) || keys_.flag(key);
+    return whole_.flag(key, type == "mistral3" || keys_.flag(key));
   }
 
   bool has_experts(Index layer) const {
@@ -124,7 +138,9 @@ class ModelConfig {
     Json keys = Json::parse(common_keys);
     keys.update(Json::parse(family_->keys));
     for (auto key = keys.begin(); key != keys.end(); ++key) {
-      if (text_.json().contains(key.key())) *key = text_.json()[key.key()];
+      // Null turns a setting off, but asks for the default of a group of settings.
+      if (key->is_object() ? text_.has(key.key()) : text_.json().contains(key.key()))
+        *key = text_.json()[key.key()];
     }
     if (keys.contains("num_experts") && text_.has("num_local_experts"))
       keys["num_experts"] = text_.size("num_local_experts");
@@ -138,14 +154,6 @@ class ModelConfig {
       if (std::find(values.begin(), values.end(), fields.json()[key]) == values.end())
         fields.refuse(key, "a Decoder does not implement ", what);
     }
-  }
-
-  /// Wrappers differ in which of their two configs decides.
-  bool ties_head() const {
-    const char* key = "tie_word_embeddings";
-    const std::string type = whole_.text("model_type");
-    if (type.starts_with("llava")) return whole_.flag(key) || keys_.flag(key);
-    return whole_.flag(key, type == "mistral3" || keys_.flag(key));
   }
 
   /// −1 for none. An embedding counts a negative id from its end.
@@ -210,17 +218,24 @@ class ModelConfig {
   /// transformers 4 spreads them over several keys, and 5 may give a set for each type of layer.
   HX_COLD JsonFields rope_parameters(bool sliding) const {
     const bool is_local = sliding && family_->is_gemma;
-    const bool is_old = keys_.has("rope_scaling") && !is_local;
-    JsonFields given = keys_.part(is_old ? "rope_scaling" : "rope_parameters");
-    if (given.has("full_attention") || given.has("sliding_attention"))
-      given = given.part(sliding ? "sliding_attention" : "full_attention");
+    const auto of_layer = [&](const JsonFields& sets) {
+      if (!sets.has("full_attention") && !sets.has("sliding_attention")) return sets;
+      return sets.part(sliding ? "sliding_attention" : "full_attention");
+    };
+    const JsonFields older = keys_.part("rope_scaling");
+    const bool is_old = !older.json().empty() && (!is_local || older.has("sliding_attention"));
+    const JsonFields newer = of_layer(keys_.part("rope_parameters"));
+    // rope_scaling takes the place of rope_parameters, but Gemma 3 merges the two.
+    Json merged =
+        is_old && family_->is_gemma && !family_->is_gemma4 ? newer.json() : Json::object();
+    merged.update(is_old ? of_layer(older).json() : newer.json());
+    const JsonFields given(merged, is_old ? older.place() : newer.place());
 
     Json all = given.json();
     if (!given.has("rope_theta")) {
-      const JsonFields newer = keys_.part("rope_parameters").part("full_attention");
-      all["rope_theta"] = is_local
-                              ? keys_.positive("rope_local_base_freq")
-                              : newer.positive("rope_theta", keys_.positive("rope_theta", 1e4));
+      const JsonFields full = keys_.part("rope_parameters").part("full_attention");
+      all["rope_theta"] = is_local ? keys_.positive("rope_local_base_freq")
+                                   : full.positive("rope_theta", keys_.positive("rope_theta", 1e4));
     }
     if (!given.has("partial_rotary_factor"))
       all["partial_rotary_factor"] = keys_.real("partial_rotary_factor", 1);

@@ -17,13 +17,14 @@
 
 namespace hyperexpert {
 
-/// Both are sorted, and relative to the folder. Neither holds the model's safetensors or its index.
+/// Each list is sorted, and relative to the folder.
 struct ModelFiles {
   /// Configs, the tokenizer, templates, processors, the model's code, its card, licence and
   /// notices.
   std::vector<std::filesystem::path> kept;
   /// All else. A subfolder of which nothing is kept counts as one entry.
   std::vector<std::filesystem::path> left;
+  std::vector<std::filesystem::path> weights;  // model.safetensors, or its shards and their index
 };
 
 namespace detail {
@@ -31,6 +32,7 @@ namespace detail {
 inline constexpr const char* config_file = "config.json";
 inline constexpr const char* weights_file = "model.safetensors";
 inline constexpr const char* weights_index = "model.safetensors.index.json";
+inline constexpr const char* record_file = "shrink.json";
 inline constexpr const char* card_file = "README.md";
 inline constexpr const char* teachers_card_file = "teacher_README.md";
 
@@ -200,7 +202,6 @@ HX_COLD ModelFiles model_files(const std::filesystem::path& folder) {
   };
   list("");
   for (const char* name : detail::model_subfolders) list(detail::concat(name, '/'));
-  std::erase_if(left, detail::is_weights_file);
 
   std::vector<std::string> wanted(detail::model_configs.begin(), detail::model_configs.end());
   for (const std::string& name : left) {
@@ -226,9 +227,10 @@ HX_COLD ModelFiles model_files(const std::filesystem::path& folder) {
       wanted.push_back((name.parent_path() / other).string());
   }
 
-  ModelFiles files{{kept.begin(), kept.end()}, {}};
+  ModelFiles files{{kept.begin(), kept.end()}, {}, {}};
   for (const std::string& name : left) {
-    if (!left.contains(fs::path(name).parent_path().string())) files.left.emplace_back(name);
+    if (left.contains(fs::path(name).parent_path().string())) continue;
+    (detail::is_weights_file(name) ? files.weights : files.left).emplace_back(name);
   }
   return files;
 }

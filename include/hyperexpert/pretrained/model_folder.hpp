@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "hyperexpert/io/weights.hpp"
 #include "hyperexpert/pretrained/model_config.hpp"
 #include "hyperexpert/pretrained/model_files.hpp"
 
@@ -24,6 +25,8 @@ struct ModelFolder {
   std::string head_name;  // where a head that is not tied lies
   ExpertNames expert_names;
   std::map<std::filesystem::path, std::shared_ptr<const InputFile>> other_files;
+  std::vector<std::filesystem::path> left_files;  // what does not go with other weights
+  std::filesystem::path path;
 
   HX_COLD explicit ModelFolder(const std::filesystem::path& folder)
       : config(read_config(folder)),
@@ -32,18 +35,37 @@ struct ModelFolder {
         head_name(prefix.starts_with("language_model.") && !weights.contains("lm_head.weight")
                       ? "language_model.lm_head.weight"
                       : "lm_head.weight"),
-        expert_names(find_expert_names()) {
+        expert_names(find_expert_names()),
+        path(absolute(folder)) {
     const JsonFields entry = config.text().part("hyperexpert");
     if (entry.whole("format_version", 1) > folder_format_version)
       entry.refuse("format_version", "this release reads ", folder_format_version,
                    "; upgrade hyperexpert");
-    for (const char* part : {"", "additional_chat_templates"}) {
-      std::error_code absent;
-      for (const auto& file : std::filesystem::directory_iterator(folder / part, absent)) {
-        if (file.is_regular_file(absent) && goes_with_any_weights(file.path().filename().string()))
-          other_files[part / file.path().filename()] = std::make_shared<InputFile>(file.path());
-      }
+    open_other_files(folder);
+  }
+
+  /// The config's, with what the other files add. As in transformers, a stored head that differs
+  /// from the embedding is not tied, whatever the config says.
+  HX_COLD DecoderOptions decoder_options() const {
+    DecoderOptions options = config.decoder_options();
+    const std::string embedding = name_of("model.embed_tokens.weight");
+    if (options.tied_head && weights.contains(head_name) && weights.contains(embedding)) {
+      options.tied_head =
+          weights.shape(head_name) == weights.shape(embedding) &&
+          are_equal(stored(weights, head_name), stored(weights, embedding), DType::fp64);
     }
+    try {
+      if (const auto found = other_files.find("generation_config.json"); found != other_files.end())
+        add_end_ids(read_fields(*found->second), options.end_ids);
+    } catch (const Error& error) {  // only generation needs that file
+      options.unknown_end = error.what();
+    }
+    return options;
+  }
+
+  /// That of its matrices.
+  Stored stored_kind() const {
+    return stored(weights, layer_prefix(0) + "self_attn.q_proj.weight").type.kind;
   }
 
   /// A Decoder's name for a tensor outside its blocks, as this folder spells it.
@@ -71,7 +93,10 @@ struct ModelFolder {
     require(std::filesystem::is_directory(folder, error), folder.string(),
             ": this is not a folder. A model's folder holds config.json and safetensors files; "
             "`hf download NAME --local-dir FOLDER` fetches one");
-    const InputFile file(folder / "config.json");
+    return read_fields(InputFile(folder / config_file));
+  }
+
+  static JsonFields read_fields(const InputFile& file) {
     file.refuse_lookalikes();
     return {read_json(file, "the config", 0, static_cast<std::uint64_t>(file.size())), file.name()};
   }
@@ -86,7 +111,10 @@ struct ModelFolder {
             ": it has an adapter_config.json, but a Decoder does not implement adapters; merge it "
             "into the weights first");
     for (const char* name : {weights_file, weights_index}) {
-      if (exists(std::filesystem::symlink_status(folder / name, error))) return folder / name;
+      if (exists(folder / name, error)) return folder / name;
+    }
+    for (const char* name : {weights_file, weights_index}) {
+      if (is_symlink(folder / name, error)) return folder / name;  // opening it names the cause
     }
     fail(folder.string(), ": it has neither ", weights_file, " nor ", weights_index,
          ". If its weights are in another format, such as pytorch_model.bin, load it with "
@@ -114,15 +142,19 @@ struct ModelFolder {
     return config.family().experts;
   }
 
-  /// A tokenizer or a licence does. Weights in any format do not, nor the record of a run.
-  static bool goes_with_any_weights(std::string_view name) {
-    for (const std::string_view end :
-         {".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx",
-          ".onnx_data", ".h5", ".msgpack", ".ot"}) {
-      if (name.ends_with(end)) return false;
+  /// The card of one of our runs gives that run's figures, which other weights do not have.
+  HX_COLD void open_other_files(const std::filesystem::path& folder) {
+    ModelFiles files = model_files(folder);
+    left_files = std::move(files.left);
+    const bool has_record = std::count(left_files.begin(), left_files.end(), record_file) > 0;
+    for (const std::filesystem::path& name : files.kept) {
+      if (name == card_file &&
+          (has_record || source_text(folder / name).find("\n- hyperexpert") != std::string::npos)) {
+        left_files.insert(std::ranges::lower_bound(left_files, name), name);
+      } else if (name != config_file) {
+        other_files[name] = std::make_shared<InputFile>(folder / name);
+      }
     }
-    return !name.ends_with(".partial") && name != "config.json" && name != "shrink.json" &&
-           name != "report.html";
   }
 };
 

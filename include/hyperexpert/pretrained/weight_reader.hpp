@@ -46,14 +46,14 @@ class WeightReader {
          ", but its tensors are missing");
   }
 
-  /// A tied pair may be stored under either name, or under both if they are equal.
+  /// A tied pair may be stored under either name, or under both.
   HX_COLD const StoredTensor& take_embedding(const DecoderOptions& options) {
     const Shape shape{options.vocab_size, options.n_embd};
     const std::string name = folder_.name_of("model.embed_tokens.weight");
     if (!options.tied_head || !folder_.weights.contains(folder_.head_name))
       return take(name, shape);
     const StoredTensor& head = take(folder_.head_name, shape);
-    if (folder_.weights.contains(name)) require_equal(head, take(name, shape), DType::fp32);
+    if (folder_.weights.contains(name)) take(name, shape);
     return head;
   }
 

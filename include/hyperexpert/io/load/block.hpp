@@ -58,6 +58,14 @@ HyperBlock<B, T> read_block(const Safetensors& file, const BlockForm& form) {
   }
 }
 
+/// From a file that holds this block alone.
+template <class B, class T>
+HyperBlock<B, T> read_own_block(const Safetensors& file, const BlockForm& form) {
+  HyperBlock<B, T> block = read_block<B, T>(file, form);
+  block.made_for_layer = layer_named_by(file);
+  return block;
+}
+
 }  // namespace detail
 
 /// The HyperBlock that `save` wrote, with its form and its widths.
@@ -70,7 +78,7 @@ HyperBlock<B, T> load_block(const std::filesystem::path& path) {
           "another program "
           "saved, give its teacher's: hx::load_block<B, T>(path, teacher.form)");
   const auto form = detail::Json::parse(text->second, nullptr, false);
-  return detail::read_block<B, T>(file, detail::read_form({form, file.path() + ": its form"}));
+  return detail::read_own_block<B, T>(file, detail::read_form({form, file.path() + ": its form"}));
 }
 
 /// The same for a file that may not describe itself. One that does must have this form.
@@ -78,7 +86,7 @@ template <class B, class T>
 HyperBlock<B, T> load_block(const std::filesystem::path& path, const BlockForm& form) {
   const Safetensors file(path);
   detail::require_same_form(file, {{"form", detail::form_text(form)}});
-  return detail::read_block<B, T>(file, form);
+  return detail::read_own_block<B, T>(file, form);
 }
 
 }  // namespace hyperexpert

@@ -75,6 +75,7 @@ GemmaHyperExpert<B, T> load_expert(const std::filesystem::path& path,
   Rng rng;
   GemmaHyperExpert<B, T> expert(detail::expert_options(file), rng);
   detail::load_weights(file, detail::StateDict(expert));
+  expert.made_for_layer = detail::layer_named_by(file);
   return expert;
 }
 
