@@ -10,11 +10,13 @@ using support::values;
 using List = std::vector<double>;
 
 /// Attention by its definition, on q [time, heads · dim], and k and v with a head for each group.
+/// With `stored_out`, the gradients take dy · out from that, as a backward pass does.
 struct Plain {
   List out, dq, dk, dv;
 
   Plain(const List& q, const List& k, const List& v, const List& dy, Index time, Index dim,
-        const hx::AttentionOptions& options, const hx::detail::DropoutMask& mask)
+        const hx::AttentionOptions& options, const hx::detail::DropoutMask& mask,
+        const List& stored_out = {})
       : out(q.size()), dq(q.size()), dk(k.size()), dv(k.size()) {
     const double scale =
         options.scale > 0 ? options.scale : 1 / std::sqrt(static_cast<double>(dim));
@@ -41,6 +43,10 @@ struct Plain {
       double mean = 0;
       for (Index key = first; key <= query; ++key)
         mean += p[key] / total * mask.factor<double>(row, key) * dot(dy, v, key);
+      if (!stored_out.empty()) {
+        mean = 0;
+        for (Index i = 0; i < dim; ++i) mean += dy[at(query, i)] * stored_out[at(query, i)];
+      }
       for (Index key = first; key <= query; ++key) {
         const auto kept = mask.factor<double>(row, key);
         const double d_score = scale * p[key] / total * (kept * dot(dy, v, key) - mean);
@@ -73,9 +79,16 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(tiles_give_the_plain_result, T, support::Scalars) 
       const auto y = hx::attention(tape, q, k, v, options, mask);
       tape.backward(hx::sum(tape, hx::multiply(tape, y, dy)));
       const Plain plain(values(q), values(k), values(v), values(dy), time, dim, options, mask);
-      BOOST_TEST(relative_error(y, plain.out) < support::tolerance<T>(2.5e-2));
-      const double limit = support::tolerance<T>(6e-2);
-      BOOST_TEST(relative_error(q.grad(), plain.dq) < limit);
+      const double limit = support::tolerance<T>(2.5e-2);
+      BOOST_TEST(relative_error(y, plain.out) < limit);
+      // With three keys, dy · v and dy · out nearly cancel in dq, so that rounding out to bf16
+      // alone moves it by more than the limit. That one case is held to the rounded out.
+      const List dq = time == 3 && std::same_as<T, hx::bfloat16>
+                          ? Plain(values(q), values(k), values(v), values(dy), time, dim, options,
+                                  mask, values(y))
+                                .dq
+                          : plain.dq;
+      BOOST_TEST(relative_error(q.grad(), dq) < limit);
       BOOST_TEST(relative_error(k.grad(), plain.dk) < limit);
       BOOST_TEST(relative_error(v.grad(), plain.dv) < limit);
     }
