@@ -57,6 +57,7 @@ BOOST_FIXTURE_TEST_CASE(only_a_models_files_belong_to_it, files::Folder) {
                    "LICENSE_KEY.txt",
                    "additional_chat_templates/notes.txt",
                    "drivers_license.pdf",
+                   "edited_LICENSE",
                    "ids.npy",
                    "results.json",
                    "train.py"};

@@ -31,7 +31,7 @@ std::vector<std::int32_t> generate(const Model& model, std::vector<std::int32_t>
     const auto unseen = std::span(text).last(count == 0 ? text.size() : 1);
     text.push_back(sample(model.next_logits(unseen, cache), rng));
     if (options.on_token) options.on_token(text.back());
-    if (options.stop_at_end && std::ranges::count(end_ids, Index{text.back()}) > 0) break;
+    if (options.stop_at_end && std::count(end_ids.begin(), end_ids.end(), text.back()) > 0) break;
   }
   return text;
 }

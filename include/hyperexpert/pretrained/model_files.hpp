@@ -76,6 +76,11 @@ inline bool fits_pattern(std::string_view name, std::string_view pattern) {
                   (repeats && fits_pattern(name.substr(1), pattern)));
 }
 
+/// What is hidden, and what `--overwrite` has set aside for its owner.
+inline bool never_belongs(std::string_view name) {
+  return name.starts_with('.') || name.starts_with("edited_");
+}
+
 inline bool is_weights_file(std::string_view name) {
   return name == weights_file || name == weights_index ||
          fits_pattern(name, "model-#-of-#.safetensors") ||
@@ -206,7 +211,7 @@ HX_COLD ModelFiles model_files(const std::filesystem::path& folder) {
   std::vector<std::string> wanted(detail::model_configs.begin(), detail::model_configs.end());
   for (const std::string& name : left) {
     const auto fits = [&](const char* pattern) { return detail::fits_pattern(name, pattern); };
-    if (std::ranges::any_of(detail::model_file_patterns, fits) ||
+    if (std::any_of(detail::model_file_patterns.begin(), detail::model_file_patterns.end(), fits) ||
         (name.find('/') == std::string::npos && detail::is_legal_text(name)))
       wanted.push_back(name);
   }
@@ -214,7 +219,7 @@ HX_COLD ModelFiles model_files(const std::filesystem::path& folder) {
     const fs::path name = wanted.back();
     wanted.pop_back();
     std::error_code error;
-    if (name.filename().string().starts_with('.') || !is_regular_file(folder / name, error) ||
+    if (detail::never_belongs(name.filename().string()) || !is_regular_file(folder / name, error) ||
         left.erase(name.string()) == 0)
       continue;
     kept.insert(name.string());

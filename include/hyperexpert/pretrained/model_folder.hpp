@@ -52,7 +52,7 @@ struct ModelFolder {
     if (options.tied_head && weights.contains(head_name) && weights.contains(embedding)) {
       options.tied_head =
           weights.shape(head_name) == weights.shape(embedding) &&
-          are_equal(stored(weights, head_name), stored(weights, embedding), DType::fp64);
+          are_equal(stored(weights, head_name), stored(weights, embedding), DType::fp32);
     }
     try {
       if (const auto found = other_files.find("generation_config.json"); found != other_files.end())
@@ -150,7 +150,7 @@ struct ModelFolder {
     for (const std::filesystem::path& name : files.kept) {
       if (name == card_file &&
           (has_record || source_text(folder / name).find("\n- hyperexpert") != std::string::npos)) {
-        left_files.insert(std::ranges::lower_bound(left_files, name), name);
+        left_files.insert(std::lower_bound(left_files.begin(), left_files.end(), name), name);
       } else if (name != config_file) {
         other_files[name] = std::make_shared<InputFile>(folder / name);
       }

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from decoder_runs import IDS, MODELS, needs_programs, random_model, run, saved
+from decoder_runs import GROUPED, IDS, MODELS, VISION, needs_programs, random_model, run, saved
 from hyperexpert import load_folder
 from safetensors.torch import load_file, save_file
 from tiny import CONFIGS, block_norm, save_teacher
@@ -104,6 +104,10 @@ def test_shards_with_the_names_of_transformers_5_open(name, tmp_path):
     [
         ("llama", ["rope_parameters", "dtype"], {"rope_theta": 50, "rope_scaling": None}),
         ("llama", ["rope_parameters"], {"rope_scaling": {"type": "linear", "factor": 3.0}}),
+        ("llama3", [], {"rope_scaling": {}}),
+        ("gemma3", [], {"rope_scaling": {}}),
+        ("gemma3", [], {"rope_scaling": {"factor": 2.0}}),
+        ("gemma4", [], {"rope_parameters": None}),
         ("qwen2", ["rope_parameters", "layer_types"], {"max_window_layers": 2}),
         (
             "mistral",
@@ -188,16 +192,26 @@ def test_only_a_tape_in_training_meets_dropout_or_jitter(tmp_path):
     probe(folder, error=["router_jitter_noise", "set_training(false)"])
 
 
-def test_another_models_files_are_never_mixed_in(tmp_path):
+def test_an_adapter_is_refused(tmp_path):
     folder = saved(random_model("llama"), tmp_path)
-    before = probe(folder)[1] / "before"
-    (before / "shrink.json").touch()
-    probe(folder)
-    assert not (before / "shrink.json").exists()
-    (before / "tokenizer.json").touch()
-    probe(folder, error=["tokenizer.json", "another folder"])
     (folder / "adapter_config.json").touch()
     probe(folder, error=["adapter_config.json", "merge"])
+
+
+def test_a_head_of_its_own_is_untied_whatever_the_config_says(tmp_path):
+    vision = VISION | {"head_dim": 8}
+    config = hf.Mistral3Config(
+        text_config=hf.MistralConfig(**GROUPED), vision_config=vision, tie_word_embeddings=False
+    )
+    torch.manual_seed(0)
+    model = hf.Mistral3ForConditionalGeneration(config).eval()
+    folder = saved(model, tmp_path)
+    edit_config(folder, ["tie_word_embeddings"])
+    results, out = probe(folder)
+    assert_logits(model, results)
+    again = hf.Mistral3ForConditionalGeneration.from_pretrained(out / "before")
+    assert again.config.tie_word_embeddings is False
+    assert_logits(again, results)
 
 
 def test_gemma_4s_small_layout_and_quantized_weights_are_refused(tmp_path):

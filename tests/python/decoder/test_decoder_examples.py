@@ -61,3 +61,13 @@ def test_the_training_example_lowers_the_kl_of_an_expert_inside_gemma(tmp_path):
     before, after = (float(line.split()[-1]) for line in lines if "held-out" in line)
     assert after < 0.95 * before
     assert any(".expert.g_u." in name for name in load_folder(tmp_path / "out").state_dict())
+
+
+def test_the_training_example_saves_nothing_once_its_kl_is_not_finite(tmp_path):
+    teacher = random_model("llama")
+    teacher.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan  # The block that goes.
+    save_file({"ids": torch.randint(40, (64, 16))}, tmp_path / "ids.safetensors")
+    flags = ["--model", saved(teacher, tmp_path), "--layer", 1, "--steps", 1]
+    flags += ["--ids", tmp_path / "ids.safetensors", "--out", tmp_path / "out"]
+    assert "nan" not in run("train_in_model", *flags, error=["not finite"])
+    assert not (tmp_path / "out").exists()
