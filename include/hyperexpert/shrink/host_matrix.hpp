@@ -69,7 +69,7 @@ using FloatMatrix = HostMatrix<float>;
 
 /// c += a b
 HX_OUTLINE void add_product(const FloatMatrix& c, const FloatMatrix& a, const FloatMatrix& b) {
-  const cpu::LargeFloatProducts exact(nullptr);  // an inverse does not survive rounding
+  const Bf16Products exact(false);  // an inverse does not survive rounding
   multiply_matrices<EigenCpu>(
       Product<float>{c.rows(), c.columns(), a.columns(), matrix<float>(a.row(0), a.stride()),
                      matrix<float>(b.row(0), b.stride()), c.row(0), c.stride(), c.row(0)});

@@ -1,10 +1,13 @@
 #include "hyperexpert/micro_deepseek.hpp"
+#include "support/cpu_kernels.hpp"
 #include "support/products.hpp"
 
 BOOST_AUTO_TEST_SUITE(cpu_kernels)
 
 using B = hx::EigenCpu;
 namespace cpu = hx::detail::cpu;
+using support::needs;
+using support::RestoreSettings;
 
 #if defined(HX_TEST_EMULATED_CPU) || !defined(__OPTIMIZE__)
 constexpr bool slow_build = true;
@@ -19,10 +22,10 @@ int layouts(hx::Index multiplications) { return slow_build && multiplications > 
 template <class T, class Out, class Run>
 void check_ragged_products(std::string_view kernel, const Run& run) {
   hx::Rng rng(5);
-  std::vector<std::array<hx::Index, 3>> sizes{{6, 64, 512},   {12, 128, 513}, {7, 300, 1101},
-                                              {1040, 33, 9},  {13, 1570, 17}, {18, 1600, 530},
-                                              {1, 16500, 3},  {4, 70, 700},   {1, 1, 1},
-                                              {96, 160, 130}, {530, 5, 260},  {8, 32, 2100}};
+  std::vector<std::array<hx::Index, 3>> sizes{
+      {6, 64, 512},    {12, 128, 513}, {7, 300, 1101}, {1040, 33, 9}, {13, 1570, 17},
+      {18, 1600, 530}, {1, 16500, 3},  {4, 70, 700},   {1, 1, 1},     {96, 160, 130},
+      {530, 5, 260},   {8, 32, 2100},  {47, 35, 2700}, {5, 4100, 130}};
   for (int i = 0; i < 20; ++i)
     sizes.push_back({1 + rng.below(30), 1 + rng.below(150), 1 + rng.below(70)});
   for (const auto& [m, n, k] : sizes) {
@@ -41,16 +44,6 @@ void check_ragged_products(std::string_view kernel, const Run& run) {
     }
   }
 }
-
-struct RestoreSettings {
-  hx::CpuIsa isa = hx::cpu_isa();
-  int threads = hx::cpu_threads();
-
-  ~RestoreSettings() {  // NOLINT(bugprone-exception-escape): both values are known to be valid
-    hx::limit_cpu_isa(isa);
-    hx::set_cpu_threads(threads);
-  }
-};
 
 /// A training step's outputs and gradients, over every kernel that a model uses.
 template <class T>
@@ -90,7 +83,9 @@ void check_isa_in(hx::CpuIsa isa) {
     hx::set_cpu_threads(threads);
     check_ragged_products<T, T>(to_string(isa), hx::multiply_matrices<B, T, T>);
   }
-  check_ragged_products<T, hx::Wide<T>>(to_string(isa), cpu::serial_product<T, hx::Wide<T>>);
+  check_ragged_products<T, hx::Wide<T>>(to_string(isa), [](const auto& product) {
+    cpu::serial_product(product, cpu::allowed_rounding<T>());
+  });
 }
 
 void check_isa(hx::CpuIsa isa) {
@@ -109,14 +104,6 @@ BOOST_AUTO_TEST_CASE(equal_decoding_products_on_threads_that_share_them_evenly_o
     hx::run<B>(hx::Products<float, float>{list});
     for (const auto& each : cases) each.check("the list");
   }
-}
-
-auto needs(hx::CpuIsa isa) {
-  return boost::unit_test::precondition([isa](boost::unit_test::test_unit_id) {
-    boost::test_tools::assertion_result result(cpu::best_isa_up_to(isa) == isa);
-    result.message() << "this CPU has no " << to_string(isa);
-    return result;
-  });
 }
 
 /// The result is that of exact products of the rounded factors, in every layout.
@@ -156,6 +143,12 @@ BOOST_AUTO_TEST_CASE(portable) {
 }
 BOOST_AUTO_TEST_CASE(avx2, *needs(hx::CpuIsa::avx2)) { check_isa(hx::CpuIsa::avx2); }
 BOOST_AUTO_TEST_CASE(avx512, *needs(hx::CpuIsa::avx512)) { check_isa(hx::CpuIsa::avx512); }
+BOOST_AUTO_TEST_CASE(avx_vnni, *needs(hx::CpuIsa::avx_vnni)) {
+  check_isa_in<hx::bfloat16>(hx::CpuIsa::avx_vnni);
+}
+BOOST_AUTO_TEST_CASE(avx512_vnni, *needs(hx::CpuIsa::avx512_vnni)) {
+  check_isa_in<hx::bfloat16>(hx::CpuIsa::avx512_vnni);
+}
 BOOST_AUTO_TEST_CASE(avx512_bf16, *needs(hx::CpuIsa::avx512_bf16)) {
   check_isa(hx::CpuIsa::avx512_bf16);
   check_bf16_products();
@@ -175,29 +168,13 @@ BOOST_AUTO_TEST_CASE(another_architectures_instruction_set_is_no_limit) {
 
 #ifdef HX_X86
 
-/// AVX-512's tile in plain C++, so that its packing and blocking are tested on any AVX2 machine.
-template <bool Pairs>
-struct WideTile : cpu::Plain<float, cpu::Avx512::lanes> {
-  static constexpr int tile_vectors = cpu::Avx512::tile_vectors;
-  static constexpr int block_columns = cpu::Avx512::block_columns;
-  static constexpr bool pairs = Pairs;
-
-  static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
-    using Halves = std::array<hx::bfloat16, 2>;
-    for (int i = 0; i < lanes; ++i) {
-      const auto x = hx::detail::bit_cast<Halves>(a.lane[i]);
-      const auto y = hx::detail::bit_cast<Halves>(b.lane[i]);
-      sum.lane[i] += Pairs ? x[0] * y[0] + x[1] * y[1] : a.lane[i] * b.lane[i];
-    }
-  }
-};
-
 BOOST_AUTO_TEST_CASE(avx512_layouts_in_plain_code, *needs(hx::CpuIsa::avx2)) {
   using Half = hx::bfloat16;
-  check_ragged_products<float, float>("wide",
-                                      cpu::PackedProduct<WideTile<false>, float, float>::run);
-  check_ragged_products<Half, Half>("pairs", cpu::PackedProduct<WideTile<true>, Half, Half>::run);
-  check_ragged_products<Half, float>("pairs", cpu::PackedProduct<WideTile<true>, Half, float>::run);
+  using cpu::Word;
+  check_ragged_products<float, float>("wide", support::on_wide_tile<Word::single, float, float>);
+  check_ragged_products<Half, Half>("pairs", support::on_wide_tile<Word::bf16_pair, Half, Half>);
+  check_ragged_products<Half, float>("pairs", support::on_wide_tile<Word::bf16_pair, Half, float>);
+  check_ragged_products<Half, float>("fixed", support::on_wide_tile<Word::fixed_pair, Half, float>);
 }
 
 #endif

@@ -18,8 +18,9 @@ class AttentionHead {
 
  public:
   /// Only `backward` sums over keys, so decoding needs no more scratch as its keys grow.
-  AttentionHead(const Attention<T>& op, Index head, Index summed_keys)
+  AttentionHead(const Attention<T>& op, Index head, Index summed_keys, Rounding rounding)
       : op_(op),
+        rounding_(rounding),
         dim_(op.head_dim),
         stride_(op.heads * dim_),
         key_stride_(op.key_heads() * dim_),
@@ -51,7 +52,8 @@ class AttentionHead {
             if (follows_another(tile)) Team::for_each(dim_, [=](Index i) { sum[i] *= rescale; });
           }
         });
-        add_to_queries(tile, weights_, op_.v, out);
+        // A channel's scale would cover later tokens' values, and so let them show in this one's.
+        add_to_queries(tile, weights_, op_.v, out, std::min(rounding_, Rounding::by_element));
       });
 
       for (Index row = 0; row < rows; ++row) {
@@ -79,7 +81,7 @@ class AttentionHead {
         });
         add_to_keys(tile, weights_, gradient.d_out, dv);
         add_to_keys(tile, weights_ + tile_size, op_.q, dk);
-        add_to_queries(tile, weights_ + tile_size, op_.k, dq);
+        add_to_queries(tile, weights_ + tile_size, op_.k, dq, rounding_);
       });
       write(gradient.dq, query_base_ + top * stride_, stride_, dq, rows);
     }
@@ -123,18 +125,22 @@ class AttentionHead {
 
   void dots(const Tile& tile, const T* queries, const T* keys, A* out) const {
     serial_product(Product<T, A>{tile.rows, tile.columns, dim_, at_queries(tile, queries),
-                                 transposed(at_keys(tile, keys), key_stride_), out, tile.width});
+                                 transposed(at_keys(tile, keys), key_stride_), out, tile.width},
+                   rounding_);
   }
 
-  void add_to_queries(const Tile& tile, const T* weights, const T* keys, A* sums) const {
+  void add_to_queries(const Tile& tile, const T* weights, const T* keys, A* sums,
+                      Rounding rounding) const {
     serial_product(Product<T, A>{tile.rows, dim_, tile.columns, matrix(weights, tile.width),
-                                 matrix(at_keys(tile, keys), key_stride_), sums, dim_, sums});
+                                 matrix(at_keys(tile, keys), key_stride_), sums, dim_, sums},
+                   rounding);
   }
 
   void add_to_keys(const Tile& tile, const T* weights, const T* queries, A* all_sums) const {
     A* sums = all_sums + tile.left * dim_;
     serial_product(Product<T, A>{tile.columns, dim_, tile.rows, transposed(weights, tile.width),
-                                 at_queries(tile, queries), sums, dim_, sums});
+                                 at_queries(tile, queries), sums, dim_, sums},
+                   rounding_);
   }
 
   /// Sets a row's entries for the keys that it cannot see. Returns how many entries to work on:
@@ -217,6 +223,7 @@ class AttentionHead {
   }
 
   const Attention<T>& op_;
+  Rounding rounding_;
   Index dim_;
   Index stride_;
   Index key_stride_;
@@ -235,9 +242,10 @@ void for_each_head(const Attention<T>& op, Index together, Index summed_keys, co
   const Index heads = op.batch * op.heads;
   const Index threads = threads_for(heads * op.queries * op.keys * op.head_dim, Index{1} << 13);
   const auto first = [&](Index thread) { return heads / together * thread / threads * together; };
+  const Rounding rounding = allowed_rounding<T>();
   parallel_for(threads, [&](Index thread) {
     for (Index head = first(thread); head < first(thread + 1); ++head) {
-      f(AttentionHead<T>(op, head, summed_keys));
+      f(AttentionHead<T>(op, head, summed_keys, rounding));
     }
   });
 }

@@ -1,37 +1,54 @@
 #pragma once
 
-#include "hyperexpert/backend/cpu/product.hpp"
+#include <concepts>
+#include <cstdint>
+#include <utility>
+
+#include "hyperexpert/backend/cpu/isa.hpp"
 
 namespace hyperexpert {
 
-/// While it lives, this thread's large fp32 products on the CPU round their factors to bfloat16, if
-/// the CPU multiplies those faster. Sums, results and all tensors stay in fp32. It is to a CPU what
-/// TF32 is to a GPU. With `false`, products are exact again for a while.
+/// While it lives, this thread's large fp32 products on the CPU round their factors to 16 bits, if
+/// the CPU multiplies those faster: to bfloat16, or to fixed point, which is more exact. Results
+/// and all tensors stay in fp32. It is to a CPU what TF32 is to a GPU. With `false`, products are
+/// exact again for a while.
 class Bf16Products {
  public:
-  template <class T = float>  // so that it is compiled only where it is used
-  explicit Bf16Products(bool wanted = true)
-      : scope_(wanted && is_faster() ? multiply<T> : nullptr) {}
+  explicit Bf16Products(bool wanted = true) : before_(std::exchange(state(), wanted)) {}
+  ~Bf16Products() { state() = before_; }
+  Bf16Products(const Bf16Products&) = delete;
+  Bf16Products& operator=(const Bf16Products&) = delete;
 
   /// Whether products are being rounded now.
-  static bool active() { return detail::cpu::LargeFloatProducts::chosen() != nullptr; }
+  static bool active() {
+    return state() && cpu_isa() != CpuIsa::portable && cpu_isa() != CpuIsa::neon;
+  }
 
  private:
-  template <class T>
-  static void multiply(const Product<T>& p) {
-    if (p.m <= 0 || p.n <= 0) return;
-#ifdef HX_X86
-    detail::cpu::PackedProduct<detail::cpu::Avx512Bf16, T, T>::run(p);
-#elif defined(HX_NEON)
-    detail::cpu::PackedProduct<detail::cpu::NeonBf16, T, T>::run(p);
-#endif
+  static bool& state() {
+    thread_local bool wanted = false;
+    return wanted;
   }
 
-  static bool is_faster() {
-    return cpu_isa() == CpuIsa::avx512_bf16 || cpu_isa() == CpuIsa::neon_bf16;
-  }
-
-  detail::cpu::LargeFloatProducts scope_;
+  bool before_;
 };
 
+namespace detail::cpu {
+
+/// How a product may take its factors to 16 bits. Each allows those before it.
+enum class Rounding : std::uint8_t {
+  none,
+  by_element,  // to bfloat16
+  by_line,     // to fixed point, with a scale for each row of a and each column of b
+};
+
+/// What the calling thread has asked for.
+template <class T>
+Rounding allowed_rounding() {
+  const bool rounds =
+      std::same_as<T, bfloat16> || (std::same_as<T, float> && Bf16Products::active());
+  return rounds ? Rounding::by_line : Rounding::none;
+}
+
+}  // namespace detail::cpu
 }  // namespace hyperexpert

@@ -10,7 +10,9 @@
 #include "hyperexpert/backend/cpu/vectors.hpp"
 #include "hyperexpert/core/error.hpp"
 
-#if defined(HX_NEON) && defined(__linux__)
+#ifdef HX_X86
+#include <cpuid.h>
+#elif defined(HX_NEON) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(HX_NEON) && defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -18,23 +20,44 @@
 
 namespace hyperexpert {
 
-/// The CPU kernels' instruction sets. Each includes those of its architecture before it.
-enum class CpuIsa : std::uint8_t { portable, avx2, avx512, avx512_bf16, neon, neon_bf16 };
+/// The CPU kernels' instruction sets. Each is preferred to those of its architecture before it.
+enum class CpuIsa : std::uint8_t {
+  portable,
+  avx2,
+  avx_vnni,
+  avx512,
+  avx512_vnni,
+  avx512_bf16,
+  neon,
+  neon_bf16
+};
 
 namespace detail::cpu {
 
-inline constexpr std::array<std::string_view, 6> isa_names{"portable",    "avx2", "avx512",
-                                                           "avx512_bf16", "neon", "neon_bf16"};
+inline constexpr std::array<std::string_view, 8> isa_names{
+    "portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "neon", "neon_bf16"};
 
+#ifdef HX_X86
+/// Older compilers have no name for it.
+inline bool has_avx_vnni() {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a >> 4 & 1) != 0;
+}
+#endif
+
+/// Chosen by the CPU's features and never by timing, so that results repeat.
 inline CpuIsa supported_isa() {
 #ifdef HX_X86
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return CpuIsa::portable;
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return CpuIsa::avx2;
+    return has_avx_vnni() ? CpuIsa::avx_vnni : CpuIsa::avx2;
   }
-  return __builtin_cpu_supports("avx512bf16") ? CpuIsa::avx512_bf16 : CpuIsa::avx512;
+  if (!__builtin_cpu_supports("avx512vnni")) return CpuIsa::avx512;
+  // Intel's cores issue vdpbf16ps at a fraction of the rate of vpdpwssd, and AMD's at the same.
+  return __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel") ? CpuIsa::avx512_bf16
+                                                                            : CpuIsa::avx512_vnni;
 #elif defined(HX_NEON)
   int has_bf16 = 0;
 #ifdef __linux__
@@ -55,6 +78,9 @@ inline CpuIsa best_isa_up_to(CpuIsa limit) {
   const CpuIsa best = supported_isa();
   const bool foreign =
       limit != CpuIsa::portable && (limit >= CpuIsa::neon) != (best >= CpuIsa::neon);
+#ifdef HX_X86
+  if (limit == CpuIsa::avx_vnni && !has_avx_vnni()) limit = CpuIsa::avx2;
+#endif
   return foreign ? best : std::min(best, limit);
 }
 
@@ -63,7 +89,8 @@ HX_COLD CpuIsa initial_isa() {
   if (limit == nullptr || *limit == '\0') return supported_isa();
   const auto* found = std::find(isa_names.begin(), isa_names.end(), limit);
   require(found != isa_names.end(), "HYPEREXPERT_MAX_ISA is '", limit,
-          "', but must be portable, avx2, avx512, avx512_bf16, neon or neon_bf16");
+          "', but must be portable, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, neon or "
+          "neon_bf16");
   return best_isa_up_to(static_cast<CpuIsa>(found - isa_names.begin()));
 }
 
@@ -95,7 +122,7 @@ void vectorised(const Body& body) {
 #ifdef HX_X86
   const CpuIsa isa = cpu_isa();
   if (isa >= CpuIsa::avx512) return Avx512::run(body);
-  if (isa == CpuIsa::avx2) return Avx2::run(body);
+  if (isa >= CpuIsa::avx2) return Avx2::run(body);
   run_unvectorised(body);
 #else
   Plain<float>::run(body);  // on Arm the compiler vectorises it with NEON

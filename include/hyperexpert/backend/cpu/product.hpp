@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
+#include "hyperexpert/backend/cpu/bf16_products.hpp"
+#include "hyperexpert/backend/cpu/product_few_rows.hpp"
 #include "hyperexpert/backend/cpu/product_packed.hpp"
 #include "hyperexpert/backend/cpu/product_portable.hpp"
 #include "hyperexpert/backend/cpu/product_streaming.hpp"
@@ -14,67 +15,38 @@
 namespace hyperexpert {
 namespace detail::cpu {
 
+#if defined(HX_X86) || defined(HX_NEON)
+template <class T, class Out>
+void tiled_product(const Product<T, Out>& p, const TileKernel& kernel) {
+  if (p.m <= kernel.few_rows && !p.a.transposed && p.b.transposed && p.k >= least_dot_depth)
+    return few_rows_product(p, kernel);
+  PackedProduct<T, Out>::run(p, kernel);
+}
+#endif
+
 /// A product on the calling thread.
 template <class T, class Out>
-void serial_product(const Product<T, Out>& p) {
+void serial_product(const Product<T, Out>& p, Rounding rounding) {
   if (p.m <= 0 || p.n <= 0) return;
-  const bool few_rows = p.m <= streaming_rows && !p.a.transposed;
-#ifdef HX_X86
+  const bool streams_b = p.m <= streaming_rows && !p.a.transposed;
+#if defined(HX_X86) || defined(HX_NEON)
   if constexpr (!std::same_as<T, double>) {
-    const CpuIsa isa = cpu_isa();
-    if (isa != CpuIsa::portable && p.k > 0) {
-      if (few_rows) return streaming_product<Avx2>(p);
-      if constexpr (std::same_as<T, bfloat16>) {
-        if (isa == CpuIsa::avx512_bf16) return PackedProduct<Avx512Bf16, T, Out>::run(p);
-      }
-      if (isa == CpuIsa::avx2) return PackedProduct<Avx2, T, Out>::run(p);
-      return PackedProduct<Avx512, T, Out>::run(p);
-    }
-  }
-#elif defined(HX_NEON)
-  if constexpr (!std::same_as<T, double>) {
-    const CpuIsa isa = cpu_isa();
-    if (isa != CpuIsa::portable && p.k > 0) {
-      if (few_rows) return streaming_product<Neon>(p);
-      if constexpr (std::same_as<T, bfloat16>) {
-        if (isa == CpuIsa::neon_bf16) return PackedProduct<NeonBf16, T, Out>::run(p);
-      }
-      return PackedProduct<Neon, T, Out>::run(p);
+    if (cpu_isa() != CpuIsa::portable && p.k > 0) {
+      if (streams_b) return streaming_product<Packer>(p);
+      return tiled_product(p, kernel_for(p.m, p.n, p.k, rounding, static_cast<bool>(p.b.int8)));
     }
   }
 #endif
-  if (few_rows) return streaming_product<Plain<Wide<T>>>(p);
+  if (streams_b && !p.b.int8) return streaming_product<Plain<Wide<T>>>(p);
   portable_product(p);
 }
 
+/// Weights in 8 bits have lost more than rounding could take. Narrow fp32 products gain little from
+/// it, and a router's is one of them.
 template <class T, class Out>
-using SerialProduct = void (*)(const Product<T, Out>&);
-
-/// While it lives, the large fp32 products that this thread asks for go to another kernel or, with
-/// a null, to the usual one. So only a program that names a kernel has to compile it.
-class LargeFloatProducts {
- public:
-  explicit LargeFloatProducts(SerialProduct<float, float> kernel)
-      : before_(std::exchange(chosen(), kernel)) {}
-  ~LargeFloatProducts() { chosen() = before_; }
-  LargeFloatProducts(const LargeFloatProducts&) = delete;
-  LargeFloatProducts& operator=(const LargeFloatProducts&) = delete;
-
-  static SerialProduct<float, float>& chosen() {
-    thread_local SerialProduct<float, float> kernel = nullptr;
-    return kernel;
-  }
-
- private:
-  SerialProduct<float, float> before_;
-};
-
-template <class T, class Out>
-SerialProduct<T, Out> kernel_for(const Product<T, Out>& p, SerialProduct<float, float> large) {
-  if constexpr (std::same_as<T, float>) {
-    if (large != nullptr && p.m > streaming_rows && smaller(p.n, p.k) >= 96) return large;
-  }
-  return serial_product<T, Out>;
+Rounding rounding_for(const Product<T, Out>& p, Rounding allowed) {
+  if (p.b.int8) return Rounding::by_line;
+  return std::same_as<T, float> && smaller(p.n, p.k) < 96 ? Rounding::none : allowed;
 }
 
 /// One of `pieces` bands of rows, which have equal shares of c's lower triangle.
@@ -90,8 +62,8 @@ Product<T, Out> band_of(const Product<T, Out>& p, Index piece, Index pieces) {
 /// Runs one of `pieces` blocks of c. The blocks are as square as possible, because each packs its
 /// own rows of a and columns of b. No sum is split, so no thread waits for another.
 template <class T, class Out>
-void run_piece(const Product<T, Out>& p, Index piece, Index pieces, SerialProduct<T, Out> kernel) {
-  if (p.reach == 0) return kernel(band_of(p, piece, pieces));
+void run_piece(const Product<T, Out>& p, Index piece, Index pieces, Rounding rounding) {
+  if (p.reach == 0) return serial_product(band_of(p, piece, pieces), rounding);
   Index down = 1;
   for (Index count = 2; count <= pieces; ++count) {
     if (pieces % count == 0 &&
@@ -103,7 +75,7 @@ void run_piece(const Product<T, Out>& p, Index piece, Index pieces, SerialProduc
   const Index columns = round_up(ceil_div(p.n, pieces / down), 32);
   const Index row = piece % down * rows;
   const Index column = piece / down * columns;
-  if (row < p.m && column < p.n) kernel(block_of(p, row, rows, column, columns));
+  if (row < p.m && column < p.n) serial_product(block_of(p, row, rows, column, columns), rounding);
 }
 
 }  // namespace detail::cpu
@@ -125,16 +97,17 @@ struct Kernel<Products<T, Out>, EigenCpu> {
     Index whole_total = 1;
     for (const auto& p : products.list) whole_total += stays_whole(p) ? work(p) : 0;
 
-    const auto large = detail::cpu::LargeFloatProducts::chosen();
+    const auto allowed = detail::cpu::allowed_rounding<T>();
     detail::cpu::parallel_for(threads, [&](Index thread) {
       Index before = 0;
       for (const auto& p : products.list) {
-        const auto kernel = detail::cpu::kernel_for(p, large);
+        const auto rounding = detail::cpu::rounding_for(p, allowed);
         if (!stays_whole(p)) {
-          detail::cpu::run_piece(p, thread, threads, kernel);
+          detail::cpu::run_piece(p, thread, threads, rounding);
           continue;
         }
-        if ((before + work(p) / 2) * threads / whole_total == thread) kernel(p);
+        if ((before + work(p) / 2) * threads / whole_total == thread)
+          detail::cpu::serial_product(p, rounding);
         before += work(p);
       }
     });

@@ -18,28 +18,6 @@ A* product_scratch() {
   return reinterpret_cast<A*>(thread_scratch<Factor<void>, std::byte>(bytes));
 }
 
-/// The factor from (row, column) on, counted as the product reads it.
-template <class T>
-Factor<T> from(const Factor<T>& factor, Index row, Index column) {
-  const Index offset =
-      factor.transposed ? column * factor.stride + row : row * factor.stride + column;
-  return {factor.data + offset, factor.stride, factor.transposed};
-}
-
-/// The product that gives c's block from (row, column) on, cut off at c's edges.
-template <class T, class Out>
-Product<T, Out> block_of(Product<T, Out> p, Index row, Index rows, Index column, Index columns) {
-  p.m = smaller(rows, p.m - row);
-  p.n = smaller(columns, p.n - column);
-  p.a = from(p.a, row, 0);
-  p.b = from(p.b, 0, column);
-  p.c += row * p.c_stride + column;
-  if (p.addend != nullptr) p.addend += row * p.c_stride + column;
-  if (p.bias != nullptr) p.bias += column;
-  p.reach += row - column;
-  return p;
-}
-
 /// The size of equal blocks, each a multiple of `step` and at most `limit`, that cover `size`.
 inline Index even_blocks(Index size, Index limit, Index step) {
   return round_up(ceil_div(size, ceil_div(size, limit)), step);

@@ -16,7 +16,12 @@ namespace hyperexpert::detail::cpu {
 template <class T>
 HX_OUTLINE void copy_panel(const Factor<T>& source, Index rows, Index columns, Wide<T>* to,
                            Index stride) {
-  if (source.transposed) {
+  if (source.int8) {
+    for (Index row = 0; row < rows; ++row) {
+      for (Index column = 0; column < columns; ++column)
+        to[row * stride + column] = place_of(source, row, column)[0];
+    }
+  } else if (source.transposed) {
     constexpr Index band = 16;  // a cache line of the copy at a time
     for (Index first = 0; first < columns; first += band) {
       for (Index row = 0; row < rows; ++row) {

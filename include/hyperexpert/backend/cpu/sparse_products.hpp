@@ -6,9 +6,12 @@
 
 #include <algorithm>
 
-#include "hyperexpert/backend/cpu/product_streaming.hpp"
+#include "hyperexpert/backend/cpu/pack_lines.hpp"
 #include "hyperexpert/backend/cpu/sparse_tiles.hpp"
+#include "hyperexpert/backend/cpu/streamed_rows.hpp"
 #include "hyperexpert/backend/cpu/threads.hpp"
+#include "hyperexpert/backend/cpu/tile_kernels.hpp"
+#include "hyperexpert/backend/cpu/widen_rows.hpp"
 #include "hyperexpert/core/kernels/sparse_products.hpp"
 
 namespace hyperexpert {
@@ -61,17 +64,11 @@ void with_vectors(const Body& body) {
 }
 
 /// Copies rows [rows, columns] into [all_rows, width], with zeros around them.
-template <class T, class A>
-HX_OUTLINE void pad_rows(const T* from, Index stride, Index rows, Index columns, A* to,
-                         Index all_rows, Index width) {
-  vectorised([=] {
-    for (Index row = 0; row < all_rows; ++row) {
-      A* out = to + row * width;
-      const Index count = row < rows ? columns : 0;
-      Team::for_each(count, [=](Index i) { out[i] = static_cast<A>(from[row * stride + i]); });
-      std::fill(out + count, out + width, A{});
-    }
-  });
+template <class T>
+HX_OUTLINE void pad_rows(WeightPointer<T> from, Index stride, Index rows, Index columns,
+                         Wide<T>* to, Index all_rows, Index width) {
+  widen_rows(from, stride, rows, columns, to, width);
+  std::fill(to + rows * width, to + all_rows * width, Wide<T>{});
 }
 
 /// to[rows, columns] = sums[rows, columns of width] + addend, which is optional.
@@ -82,9 +79,10 @@ HX_OUTLINE void store_rows(Wide<T>* sums, Index width, Index rows, Index columns
          width);
 }
 
-/// Some columns of all tokens, side by side as values of type A.
-template <class T, class A = Wide<T>>
+/// Some columns of all tokens, side by side.
+template <class T>
 struct Slab {
+  using A = Wide<T>;
   static constexpr Index most_bytes = Index{512} << 10;  // half of an L2 cache
 
   const ChosenCodes& chosen;
@@ -92,18 +90,19 @@ struct Slab {
   Index column;
   Index columns;
   Index width;  // with padding
-  A* rows;      // [chosen.tokens + code_rows, width]
+  A* rows;      // [chosen.tokens + code_rows, width], and then room for a scale for each
 
-  /// f(slab) for each slab of the share's columns.
+  /// f(slab) for each slab of the share's columns, of which `per_word` take the room of one A.
   template <class F>
-  static void each(const ChosenCodes& chosen, const SparseShare& share, const F& f) {
+  static void each(const ChosenCodes& chosen, const SparseShare& share, const F& f,
+                   Index most_panels = 8, Index per_word = 1) {
     const Index all = share.end_column - share.first_column;
     if (all == 0) return;
-    const Index fitting = most_bytes / Index{sizeof(A)} / std::max<Index>(chosen.tokens, 1);
-    const Index panels =
-        std::clamp<Index>(fitting / widest_panel, 1, has_few_tokens(chosen) ? 64 : 8);
+    const Index fitting =
+        per_word * most_bytes / Index{sizeof(A)} / std::max<Index>(chosen.tokens, 1);
+    const Index panels = std::clamp<Index>(fitting / widest_panel, 1, most_panels);
     const Index step = even_blocks(all, panels * widest_panel, widest_panel);
-    A* rows = thread_scratch<SparseShare, A>((chosen.tokens + code_rows) * step);
+    A* rows = thread_scratch<SparseShare, A>((chosen.tokens + code_rows) * (step + 1));
     for (Index column = share.first_column; column < share.end_column; column += step) {
       const Index columns = smaller(step, share.end_column - column);
       f(Slab{chosen, share, column, columns, round_up(columns, widest_panel), rows});
@@ -113,20 +112,22 @@ struct Slab {
   /// With no x, zeros.
   void load(const T* x) const {
     const Index given = x != nullptr ? chosen.tokens : 0;
-    pad_rows(x != nullptr ? x + column : x, chosen.d, given, columns, rows, chosen.tokens, width);
+    pad_rows<T>(x != nullptr ? x + column : x, chosen.d, given, columns, rows, chosen.tokens,
+                width);
   }
 
   /// f(tile, where its weights start, where its values start) for each code and each group of its
   /// rows. `weights` is what to prefetch.
   template <class F>
-  void each_tile(const T* weights, const F& f) const {
-    constexpr Index bytes = sizeof(T);
+  void each_tile(WeightPointer<T> weights, const F& f) const {
+    const Index bytes = weights.element_bytes();
     for (Index j = 0; j < chosen.r; j += code_rows) {
       const Index group = smaller(code_rows, chosen.r - j);
       for (Index code = share.first_code; code < share.end_code; ++code) {
         const Index place = chosen.starts[code];
-        const Lookahead ahead{weights + chosen.row(smaller(code + 1, chosen.c - 1), j) + column,
-                              chosen.row(0, 1) * bytes, group, columns * bytes};
+        const Lookahead ahead{
+            (weights + (chosen.row(smaller(code + 1, chosen.c - 1), j) + column)).address(),
+            chosen.row(0, 1) * bytes, group, columns * bytes};
         f(CodeTile<A>{width, rows, rows + chosen.tokens * width, group, chosen.token_at + place,
                       chosen.starts[code + 1] - place, chosen.r, ahead},
           chosen.row(code, j) + column, place * chosen.r + j);
@@ -134,7 +135,7 @@ struct Slab {
     }
   }
 
-  void load_weights(const CodeTile<A>& tile, const T* from) const {
+  void load_weights(const CodeTile<A>& tile, WeightPointer<T> from) const {
     pad_rows(from, chosen.row(0, 1), tile.rows, columns, tile.weights, code_rows, width);
   }
 };
@@ -146,32 +147,38 @@ struct ReadNextCode {
   HX_INLINE void operator()(const void* at) const { prefetch_past<CacheLevel::l2>(at, bytes); }
 };
 
-/// f(token, where the weights start, where the values start, rows, read_ahead) for each choice and
-/// each group of its code's rows, whose count is a type: four streams keep memory busier than one.
-template <class T, class F>
-HX_INLINE void each_choice(const ChosenCodes& chosen, const SparseShare& share, const F& f) {
+/// f(token, its weights, where the values start, rows, read_ahead) for each choice and each group
+/// of its code's rows, whose count is a type: four streams keep memory busier than one.
+template <class Pointer, class F>
+HX_INLINE void each_choice(const ChosenCodes& chosen, const SparseShare& share, Pointer weights,
+                           const F& f) {
+  Index bytes = 1;
+  if constexpr (std::is_pointer_v<Pointer>) bytes = sizeof *weights;
+  const bool side_by_side = bytes > 1 || chosen.row(0, 1) % int8_group == 0;
   for (Index code = share.first_code, next = 0; code < share.end_code; code = next) {
     next = code + 1;
     while (next < share.end_code && chosen.starts[next] == chosen.starts[next + 1]) ++next;
-    const ReadNextCode ahead{static_cast<std::size_t>(chosen.row(next - code, 0)) * sizeof(T)};
+    const ReadNextCode ahead{static_cast<std::size_t>(chosen.row(next - code, 0) * bytes)};
     for (Index place = chosen.starts[code]; place < chosen.starts[code + 1]; ++place) {
       const auto visit = [&](Index j, auto rows) {
-        f(chosen.token_at[place], chosen.row(code, j), place * chosen.r + j, rows, ahead);
+        f(chosen.token_at[place], weights + chosen.row(code, j), place * chosen.r + j, rows, ahead);
       };
       Index j = 0;
-      for (; j + streams <= chosen.r; j += streams)
+      for (; side_by_side && j + streams <= chosen.r; j += streams)
         visit(j, std::integral_constant<int, streams>{});
       for (; j < chosen.r; ++j) visit(j, std::integral_constant<int, 1>{});
     }
   }
 }
 
-// The tiles work on wide values, so float and bfloat16 share these three.
-
-template <class A>
-HX_OUTLINE void run_dots(const CodeTile<A>& tile, A* values) {
-  with_vectors<A, true>([&]<class Isa>(Isa /*tag*/) { tile_dots<Isa>(tile, values); });
+/// Whether weights are read where they lie. The plain traits cannot read 8 bits.
+template <class T>
+bool streams_weights(const ChosenCodes& chosen, const WeightPointer<T>& weights) {
+  return has_few_tokens(chosen) &&
+         (!weights.int8 || (!std::same_as<T, double> && cpu_isa() != CpuIsa::portable));
 }
+
+// The tiles work on wide values, so float and bfloat16 share these two.
 
 template <class A>
 HX_OUTLINE void run_sums(const CodeTile<A>& tile, const A* values) {
@@ -183,17 +190,6 @@ HX_OUTLINE void run_gradient(const CodeTile<A>& tile, const A* values) {
   with_vectors<A, true>([&]<class Isa>(Isa /*tag*/) { tile_gradient<Isa>(tile, values); });
 }
 
-#ifdef HX_X86
-/// Two neighbouring bfloat16 are one word to the instruction that multiplies both at once.
-HX_OUTLINE void run_dots(const CodeTile<bfloat16>& tile, float* values) {
-  const auto words = [](bfloat16* pairs) { return reinterpret_cast<float*>(pairs); };
-  const CodeTile<float> paired{tile.width / 2, words(tile.slab), words(tile.weights),
-                               tile.rows,      tile.tokens,      tile.count,
-                               tile.r,         tile.ahead};
-  Avx512Bf16::run([&] { tile_dots<Avx512Bf16>(paired, values); });
-}
-#endif
-
 }  // namespace detail::cpu
 
 template <class T>
@@ -201,43 +197,87 @@ struct Kernel<detail::SparseDots<T>, EigenCpu> {
   static void run(const detail::SparseDots<T>& op) {
     namespace cpu = detail::cpu;
     const detail::ChosenCodes& chosen = op.chosen;
+    [[maybe_unused]] const auto rounding =
+        op.weights.int8 ? cpu::Rounding::by_line : cpu::allowed_rounding<T>();
     cpu::share_out(chosen, true, [&](const cpu::SparseShare& share) {
       std::fill(op.values + chosen.starts[share.first_code] * chosen.r,
                 op.values + chosen.starts[share.end_code] * chosen.r, Wide<T>{0});
-      if (cpu::has_few_tokens(chosen)) return stream(op, share);
-#ifdef HX_X86
-      if constexpr (std::same_as<T, bfloat16>) {
-        if (cpu_isa() == CpuIsa::avx512_bf16) return by_slab<bfloat16>(op, share);
+      if (cpu::streams_weights(chosen, op.weights)) return stream(op, share);
+#if defined(HX_X86) || defined(HX_NEON)
+      if constexpr (!std::same_as<T, double>) {
+        if (cpu_isa() != CpuIsa::portable) {
+          return in_words(op, share,
+                          cpu::kernel_for(chosen.places() / chosen.c, chosen.r * chosen.c, chosen.d,
+                                          rounding, static_cast<bool>(op.weights.int8)));
+        }
       }
 #endif
-      by_slab<Wide<T>>(op, share);
+      cpu::Slab<T>::each(chosen, share, [&](const cpu::Slab<T>& slab) {
+        slab.load(op.x);
+        slab.each_tile(op.weights, [&](const auto& tile, Index weights, Index values) {
+          if (tile.count == 0) return;
+          slab.load_weights(tile, op.weights + weights);
+          cpu::multiply_dots<cpu::Plain<Wide<T>>, Wide<T>>({{slab.rows, slab.width},
+                                                            tile.tokens,
+                                                            tile.count,
+                                                            {tile.weights, slab.width},
+                                                            tile.rows,
+                                                            slab.width,
+                                                            op.values + values,
+                                                            chosen.r,
+                                                            tile.ahead});
+        });
+      });
     });
   }
 
  private:
-  template <class A>
-  static void by_slab(const detail::SparseDots<T>& op, const detail::cpu::SparseShare& share) {
+#if defined(HX_X86) || defined(HX_NEON)
+  static void in_words(const detail::SparseDots<T>& op, const detail::cpu::SparseShare& share,
+                       const detail::cpu::TileKernel& kernel) {
     namespace cpu = detail::cpu;
-    cpu::Slab<T, A>::each(op.chosen, share, [&](const cpu::Slab<T, A>& slab) {
-      slab.load(op.x);
+    const detail::ChosenCodes& chosen = op.chosen;
+    const auto multiply = [&](const cpu::Slab<T>& slab) {
+      const Index width = kernel.words(slab.width);
+      float* scales = slab.rows + (chosen.tokens + cpu::code_rows) * slab.width;
+      cpu::WordRows<float> x{slab.rows, width, scales};
+      if (kernel.word == cpu::Word::single) {
+        slab.load(op.x);
+      } else {
+        const cpu::Lines<T> tokens{op.x + slab.column, chosen.d, true, chosen.tokens, slab.columns};
+        x = word_rows(kernel.word, tokens, width, slab.rows, width, scales, 4);
+      }
       slab.each_tile(op.weights, [&](const auto& tile, Index weights, Index values) {
         if (tile.count == 0) return;
-        slab.load_weights(tile, op.weights + weights);
-        cpu::run_dots(tile, op.values + values);
+        const cpu::Lines<T> own{op.weights + weights, chosen.row(0, 1), true, tile.rows,
+                                slab.columns};
+        kernel.multiply_dots(
+            {x, tile.tokens, tile.count,
+             word_rows(kernel.word, own, width, tile.weights, width, scales + chosen.tokens, 0),
+             tile.rows, width, op.values + values, chosen.r, tile.ahead});
       });
-    });
+    };
+    cpu::Slab<T>::each(chosen, share, multiply, 8, kernel.word == cpu::Word::single ? 1 : 2);
   }
+#endif
 
   static void stream(const detail::SparseDots<T>& op, const detail::cpu::SparseShare& share) {
     namespace cpu = detail::cpu;
     const detail::ChosenCodes& chosen = op.chosen;
     cpu::with_vectors<Wide<T>, false>([&]<class Isa>(Isa /*tag*/) {
-      const auto add = [&](Index token, Index weights, Index values, auto rows, auto ahead) {
-        cpu::add_dots<Isa, decltype(rows)::value>(op.x + token * chosen.d, op.weights + weights,
-                                                  chosen.row(0, 1), chosen.d, op.values + values, 1,
-                                                  ahead);
+      const auto add_all = [&](auto all_weights, const auto& x_of) {
+        const auto add = [&](Index token, auto weights, Index values, auto rows, auto ahead) {
+          cpu::add_dots<Isa, decltype(rows)::value>(x_of(token), weights, chosen.row(0, 1),
+                                                    chosen.d, op.values + values, 1, ahead);
+        };
+        cpu::each_choice(chosen, share, all_weights, add);
       };
-      cpu::each_choice<T>(chosen, share, add);
+      if (!op.weights.int8) {
+        add_all(op.weights.data, [&](Index token) { return op.x + token * chosen.d; });
+      } else if constexpr (cpu::ReadsInt8<Isa>) {
+        const cpu::FixedRows<T> x(op.x, chosen.d, chosen.tokens, chosen.d);
+        add_all(op.weights.int8, [&](Index token) { return x[token]; });
+      }
     });
   }
 };
@@ -247,10 +287,11 @@ struct Kernel<detail::SparseSums<T>, EigenCpu> {
   static void run(const detail::SparseSums<T>& op) {
     namespace cpu = detail::cpu;
     const detail::ChosenCodes& chosen = op.chosen;
+    const bool streams = cpu::streams_weights(chosen, op.weights);
     cpu::share_out(chosen, false, [&](const cpu::SparseShare& share) {
-      cpu::Slab<T>::each(chosen, share, [&](const cpu::Slab<T>& slab) {
+      const auto sum = [&](const cpu::Slab<T>& slab) {
         slab.load(nullptr);
-        if (cpu::has_few_tokens(chosen)) {
+        if (streams) {
           stream(op, slab);
         } else {
           slab.each_tile(op.weights, [&](const auto& tile, Index weights, Index values) {
@@ -262,7 +303,8 @@ struct Kernel<detail::SparseSums<T>, EigenCpu> {
         cpu::store_rows(slab.rows, slab.width, chosen.tokens, slab.columns,
                         op.addend != nullptr ? op.addend + slab.column : nullptr,
                         op.y + slab.column, chosen.d);
-      });
+      };
+      cpu::Slab<T>::each(chosen, share, sum, streams ? 64 : 8);
     });
   }
 
@@ -270,12 +312,16 @@ struct Kernel<detail::SparseSums<T>, EigenCpu> {
   static void stream(const detail::SparseSums<T>& op, const detail::cpu::Slab<T>& slab) {
     namespace cpu = detail::cpu;
     cpu::with_vectors<Wide<T>, false>([&]<class Isa>(Isa /*tag*/) {
-      const auto add = [&](Index token, Index weights, Index values, auto rows, auto ahead) {
+      const auto add = [&](Index token, auto weights, Index values, auto rows, auto ahead) {
         cpu::add_scaled_rows<Isa, decltype(rows)::value>(
-            op.values + values, 1, op.weights + weights + slab.column, op.chosen.row(0, 1),
-            slab.columns, slab.rows + token * slab.width, ahead);
+            op.values + values, 1, weights + slab.column, op.chosen.row(0, 1), slab.columns,
+            slab.rows + token * slab.width, ahead);
       };
-      cpu::each_choice<T>(op.chosen, slab.share, add);
+      if (!op.weights.int8) {
+        cpu::each_choice(op.chosen, slab.share, op.weights.data, add);
+      } else if constexpr (cpu::ReadsInt8<Isa>) {
+        cpu::each_choice(op.chosen, slab.share, op.weights.int8, add);
+      }
     });
   }
 };

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "hyperexpert/backend/cpu/compiler_hints.hpp"
 #include "hyperexpert/core/scalar.hpp"
 
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
@@ -28,64 +29,19 @@
 #endif
 #endif
 
-// HX_INDEPENDENT: no iteration of the next loop reads what another writes.
-// HX_UNROLL: the next loop indexes registers, so it has to disappear.
-// nvcc hands a pragma that it does not know to the host's compiler, with a warning.
-#if defined(__CUDA_ARCH__)
-#define HX_INDEPENDENT
-#define HX_UNROLL
-#elif defined(__CUDACC__) && !defined(__clang__)
-#define HX_FOR_GCC(text)                                                       \
-  _Pragma("nv_diagnostic push") _Pragma("nv_diag_suppress 1675") _Pragma(text) \
-      _Pragma("nv_diagnostic pop")
-#define HX_INDEPENDENT _Pragma("GCC ivdep") HX_FOR_GCC("GCC unroll 1")
-#define HX_UNROLL HX_FOR_GCC("GCC unroll 16")
-#elif defined(__clang__)
-#define HX_INDEPENDENT _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
-#define HX_UNROLL _Pragma("unroll")
-#else
-#define HX_INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
-#define HX_UNROLL _Pragma("GCC unroll 16")
-#endif
-
-// A kernel stays a function of its own. Under -O3 -march=native g++ would inline the micro-kernel
-// into the loops around it, which then compete with it for registers.
-#define HX_WHOLE_KERNEL __attribute__((flatten, noinline))
-
-// Not every loop can be vectorised. clang warns where a marked one was not: at the loop, or at the
-// function that it ended up in, which therefore must stay one of ours.
-#ifdef __clang__
-#define HX_BEGIN_QUIET_LOOPS \
-  _Pragma("clang diagnostic push") _Pragma("clang diagnostic ignored \"-Wpass-failed\"")
-#define HX_END_QUIET_LOOPS _Pragma("clang diagnostic pop")
-#else
-#define HX_BEGIN_QUIET_LOOPS
-#define HX_END_QUIET_LOOPS
-#endif
-
 HX_BEGIN_QUIET_LOOPS
 namespace hyperexpert::detail::cpu {
 
-enum class CacheLevel : std::uint8_t { l2 = 2, l1 = 3 };  // __builtin_prefetch's localities
-
-/// Asks for the line `bytes` past `at`. An integer sum, because that may lie past the matrix.
-template <CacheLevel Level>
-HX_INLINE void prefetch_past(const void* at, std::size_t bytes) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const auto* line = reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + bytes);
-  __builtin_prefetch(line, 0, static_cast<int>(Level));
-}
-
-template <class Body>
-__attribute__((flatten)) HX_COLD void run_unvectorised(const Body& body) {
-  body();
-}
+/// What each 32-bit lane of a packed factor holds. A pair is two neighbours along k.
+enum class Word : std::uint8_t { single, bf16_pair, fixed_pair };
 
 /// The compiler's own vectors, for any CPU and for double.
 template <class A, int Lanes = 4>
 struct Plain {
   static constexpr int lanes = Lanes;
   static constexpr int tile_vectors = 2;  // for as few as 16 registers
+  static constexpr int registers = 16;
+  static constexpr Word word = Word::single;
 
   struct Vector {
     A lane __attribute__((vector_size(Lanes * sizeof(A))));
@@ -118,9 +74,10 @@ struct Plain {
 
 struct Avx2 {
   static constexpr int lanes = 8;
+  static constexpr int registers = 16;
   static constexpr int tile_vectors = 2;     // of 16 registers: 6 × 2 sums, 2 of b, 1 of a
   static constexpr int block_columns = 128;  // × 512 words: half of a 512 KiB L2 cache
-  static constexpr bool pairs = false;
+  static constexpr Word word = Word::single;
 
   struct Vector {
     __m256 value;
@@ -136,13 +93,43 @@ struct Avx2 {
     const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
     v.value = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
   }
+  HX_AVX2 static void load(Vector& v, const std::int8_t* from) {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+    v.value = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+  }
+  /// The lanes of v sum to x[32] · w[32].
+  HX_AVX2 static void dot_group(Vector& v, const std::int16_t* x, const std::int8_t* w) {
+    const auto* wide = reinterpret_cast<const __m256i*>(x);
+    const auto* bytes = reinterpret_cast<const __m128i*>(w);
+    const __m256i low = _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes));
+    const __m256i high = _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes + 1));
+    v.value =
+        _mm256_cvtepi32_ps(_mm256_add_epi32(_mm256_madd_epi16(low, _mm256_loadu_si256(wide)),
+                                            _mm256_madd_epi16(high, _mm256_loadu_si256(wide + 1))));
+  }
   HX_AVX2 static void store(float* to, const Vector& v) { _mm256_storeu_ps(to, v.value); }
   HX_AVX2 static void broadcast(Vector& v, float value) { v.value = _mm256_set1_ps(value); }
+  HX_AVX2 static void broadcast(Vector& v, const bfloat16* from) {
+    v.value = _mm256_castsi256_ps(
+        _mm256_slli_epi32(_mm256_set1_epi16(static_cast<short>(from->bits)), 16));
+  }
   HX_AVX2 static void add(Vector& sum, const Vector& v) {
     sum.value = _mm256_add_ps(sum.value, v.value);
   }
   HX_AVX2 static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
     sum.value = _mm256_fmadd_ps(a.value, b.value, sum.value);
+  }
+  /// Four totals for little more than the price of one.
+  HX_AVX2 static void totals(const Vector (&sums)[4], float* out) {
+    __m256 pairs[2];
+    for (Index i = 0; i < 2; ++i) {
+      const __m256 a = sums[2 * i].value;
+      const __m256 b = sums[2 * i + 1].value;
+      pairs[i] = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    }
+    const __m256 fours =
+        _mm256_shuffle_ps(pairs[0], pairs[1], 0x44) + _mm256_shuffle_ps(pairs[0], pairs[1], 0xee);
+    _mm_storeu_ps(out, _mm256_castps256_ps128(fours) + _mm256_extractf128_ps(fours, 1));
   }
   HX_AVX2 static float total(const Vector& v) {
     __m128 sum = _mm_add_ps(_mm256_castps256_ps128(v.value), _mm256_extractf128_ps(v.value, 1));
@@ -151,12 +138,13 @@ struct Avx2 {
   }
 };
 
-/// Serves the packed kernel alone: memory, not vector width, limits the streaming ones.
+/// Serves the kernels for many rows alone: memory, not vector width, limits the streaming ones.
 struct Avx512 {
   static constexpr int lanes = 16;
+  static constexpr int registers = 32;
   static constexpr int tile_vectors = 4;     // of 32 registers: 6 × 4 sums, 4 of b, 1 of a
   static constexpr int block_columns = 256;  // × 512 words: half of a 1 MiB L2 cache
-  static constexpr bool pairs = false;
+  static constexpr Word word = Word::single;
 
   struct Vector {
     __m512 value;
@@ -176,11 +164,25 @@ struct Avx512 {
   HX_AVX512 static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
     sum.value = _mm512_fmadd_ps(a.value, b.value, sum.value);
   }
+  /// As Avx2's. The masked forms spare g++ 12's warnings.
+  HX_AVX512 static void totals(const Vector (&sums)[4], float* out) {
+    __m512 pairs[2];
+    for (Index i = 0; i < 2; ++i) {
+      const __m512 a = sums[2 * i].value;
+      const __m512 b = sums[2 * i + 1].value;
+      pairs[i] = _mm512_maskz_unpacklo_ps(0xffff, a, b) + _mm512_maskz_unpackhi_ps(0xffff, a, b);
+    }
+    const __m512 fours = _mm512_maskz_shuffle_ps(0xffff, pairs[0], pairs[1], 0x44) +
+                         _mm512_maskz_shuffle_ps(0xffff, pairs[0], pairs[1], 0xee);
+    const __m256 halves =
+        _mm512_maskz_extractf32x8_ps(0xff, fours, 0) + _mm512_maskz_extractf32x8_ps(0xff, fours, 1);
+    _mm_storeu_ps(out, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+  }
 };
 
 /// Each 32-bit lane of a factor holds two bfloat16, neighbours along k; the sums stay float.
 struct Avx512Bf16 : Avx512 {
-  static constexpr bool pairs = true;
+  static constexpr Word word = Word::bf16_pair;
 
   template <class Body>
   HX_AVX512_BF16 HX_WHOLE_KERNEL static void run(const Body& body) {
@@ -198,9 +200,10 @@ struct Avx512Bf16 : Avx512 {
 /// Every 64-bit Arm CPU has it, so it needs no target.
 struct Neon {
   static constexpr int lanes = 4;
+  static constexpr int registers = 32;
   static constexpr int tile_vectors = 4;     // of 32 registers: 6 × 4 sums, 4 of b, 1 of a
   static constexpr int block_columns = 128;  // × 512 words: half of a 512 KiB L2 cache
-  static constexpr bool pairs = false;
+  static constexpr Word word = Word::single;
 
   struct Vector {
     float32x4_t value;
@@ -216,8 +219,25 @@ struct Neon {
     const uint16x4_t halves = vld1_u16(reinterpret_cast<const std::uint16_t*>(from));
     v.value = vreinterpretq_f32_u32(vshll_n_u16(halves, 16));
   }
+  static void load(Vector& v, const std::int8_t* from) {
+    std::int32_t four = 0;
+    __builtin_memcpy(&four, from, sizeof four);
+    const int16x8_t halves = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)));
+    v.value = vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves)));
+  }
+  static void dot_group(Vector& v, const std::int16_t* x, const std::int8_t* w) {
+    int32x4_t sum = vdupq_n_s32(0);
+    HX_UNROLL
+    for (int i = 0; i < 32; i += 8) {
+      const int16x8_t a = vld1q_s16(x + i);
+      const int16x8_t b = vmovl_s8(vld1_s8(w + i));
+      sum = vmlal_high_s16(vmlal_s16(sum, vget_low_s16(a), vget_low_s16(b)), a, b);
+    }
+    v.value = vcvtq_f32_s32(sum);
+  }
   static void store(float* to, const Vector& v) { vst1q_f32(to, v.value); }
   static void broadcast(Vector& v, float value) { v.value = vdupq_n_f32(value); }
+  static void broadcast(Vector& v, const bfloat16* from) { v.value = vdupq_n_f32(*from); }
   static void add(Vector& sum, const Vector& v) { sum.value = vaddq_f32(sum.value, v.value); }
   static void multiply_add(Vector& sum, const Vector& a, const Vector& b) {
     sum.value = vfmaq_f32(sum.value, a.value, b.value);
@@ -227,7 +247,7 @@ struct Neon {
 
 /// Pairs of bfloat16, as in Avx512Bf16.
 struct NeonBf16 : Neon {
-  static constexpr bool pairs = true;
+  static constexpr Word word = Word::bf16_pair;
 
   template <class Body>
   HX_NEON_BF16 HX_WHOLE_KERNEL static void run(const Body& body) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "hyperexpert/backend/cuda/rows.hpp"
+#include "hyperexpert/core/int8_matrix.hpp"
 #include "hyperexpert/core/kernels/array_loops.hpp"
 #include "hyperexpert/core/kernels/primitives.hpp"
 
@@ -78,14 +79,30 @@ void multiply(const Product<T, Out>& p) {
         "cublasGemmEx");
 }
 
+/// cuBLAS has no product with 8-bit groups, so b is widened first, some of its columns at a time.
+template <class T, class Out>
+void multiply_widened(const Product<T, Out>& whole) {
+  const Index step = round_up(ceil_div(Index{1} << 25, whole.k), 64);
+  for (Index column = 0; column < whole.n; column += step) {
+    Product<T, Out> p = block_of(whole, 0, whole.m, column, step);
+    const Index width = p.b.transposed ? p.k : p.n;
+    T* wide = static_cast<T*>(Context::get().scratch(bytes_of<T>(p.n * p.k)));
+    for_each_cell<CublasGpu>(p.n * p.k / width, width,
+                             WidenInt8<T>{p.b.int8, p.b.stride, width, wide});
+    p.b = {wide, width, p.b.transposed};
+    multiply(p);
+  }
+}
+
 #if CUBLAS_VERSION >= 120500
 
 /// Whether there are many, each too small to fill the GPU, and aligned as one call needs them.
 template <class T>
 bool suits_one_call(std::span<const Product<T>> list) {
   const auto suits = [](const Product<T>& p) {
-    return !has_terms(p) || (p.m * p.n * p.k <= Index{1} << 30 && are_packs(p.a.stride, p.a.data) &&
-                             are_packs(p.b.stride, p.b.data) && are_packs(p.c_stride, p.c));
+    return !has_terms(p) ||
+           (!p.b.int8 && p.m * p.n * p.k <= Index{1} << 30 && are_packs(p.a.stride, p.a.data) &&
+            are_packs(p.b.stride, p.b.data) && are_packs(p.c_stride, p.c));
   };
   return std::count_if(list.begin(), list.end(), has_terms<T, T>) >= 8 &&
          std::all_of(list.begin(), list.end(), suits);
@@ -139,7 +156,8 @@ struct Kernel<Products<T, Out>, CublasGpu> {
     }
 #endif
     for (const Product<T, Out>& product : products.list) {
-      if (gpu::has_terms(product)) gpu::multiply(product);
+      if (!gpu::has_terms(product)) continue;
+      product.b.int8 ? gpu::multiply_widened(product) : gpu::multiply(product);
     }
   }
 };

@@ -19,8 +19,11 @@ struct ChoiceDot {
     const ChosenCodes& chosen = op.chosen;
     const Index choice = row / chosen.r;
     const Index j = row % chosen.r;
-    const Wide<T> dot = dot_arrays(team, chosen.d, op.x + choice / chosen.k * chosen.d,
-                                   op.weights + chosen.row(chosen.codes[choice], j));
+    const T* x = op.x + choice / chosen.k * chosen.d;
+    const WeightPointer<T> weights = op.weights + chosen.row(chosen.codes[choice], j);
+    const Wide<T> dot = weights.int8
+                            ? team.sum(chosen.d, [&](Index i) { return widen(x[i]) * weights[i]; })
+                            : dot_arrays(team, chosen.d, x, weights.data);
     team.once([&] { op.values[chosen.place_of[choice] * chosen.r + j] = dot; });
   }
 };
@@ -39,7 +42,7 @@ struct PartOfSum {
       const Index choice = row / parts * chosen.k + slot;
       const Wide<T>* values = op.values + chosen.place_of[choice] * chosen.r;
       for (Index j = 0; j < chosen.r; ++j)
-        sum += values[j] * widen(op.weights[chosen.row(chosen.codes[choice], j) + column]);
+        sum += values[j] * op.weights[chosen.row(chosen.codes[choice], j) + column];
     }
     sums[row * chosen.d + column] = sum;
   }

@@ -7,6 +7,7 @@
 
 #include "hyperexpert/core/backend.hpp"
 #include "hyperexpert/core/kernels/launch.hpp"
+#include "hyperexpert/core/kernels/weight_pointer.hpp"
 #include "hyperexpert/core/math.hpp"
 #include "hyperexpert/core/random.hpp"
 
@@ -18,6 +19,7 @@ struct Factor {
   const T* data = nullptr;
   Index stride = 0;  // between the rows as they are stored
   bool transposed = false;
+  detail::Int8Pointer int8{};  // in place of `data`, for a product's b alone
 };
 
 template <class T>
@@ -28,6 +30,16 @@ Factor<T> matrix(const T* data, Index stride) {
 template <class T>
 Factor<T> transposed(const T* data, Index stride) {
   return {data, stride, true};
+}
+
+template <class T>
+Factor<T> matrix(const detail::WeightPointer<T>& weights, Index stride) {
+  return {weights.data, stride, false, weights.int8};
+}
+
+template <class T>
+Factor<T> transposed(const detail::WeightPointer<T>& weights, Index stride) {
+  return {weights.data, stride, true, weights.int8};
 }
 
 /// c[m, n] = a[m, k] · b[k, n] + bias[n] + addend[m, n], summed in Wide<T>. Out is T or Wide<T>.
@@ -66,6 +78,34 @@ void multiply_matrices(const Product<T, Out>& product) {
 }
 
 namespace detail {
+
+/// Where a factor's element (row, column) lies, counted as the product reads it.
+template <class T>
+HX_KERNEL WeightPointer<T> place_of(const Factor<T>& factor, Index row, Index column) {
+  return WeightPointer<T>(factor.data, factor.int8) +
+         (factor.transposed ? column * factor.stride + row : row * factor.stride + column);
+}
+
+/// The factor from there on.
+template <class T>
+Factor<T> from(const Factor<T>& factor, Index row, Index column) {
+  const WeightPointer<T> first = place_of(factor, row, column);
+  return {first.data, factor.stride, factor.transposed, first.int8};
+}
+
+/// The product that gives c's block from (row, column) on, cut off at c's edges.
+template <class T, class Out>
+Product<T, Out> block_of(Product<T, Out> p, Index row, Index rows, Index column, Index columns) {
+  p.m = smaller(rows, p.m - row);
+  p.n = smaller(columns, p.n - column);
+  p.a = from(p.a, row, 0);
+  p.b = from(p.b, 0, column);
+  p.c += row * p.c_stride + column;
+  if (p.addend != nullptr) p.addend += row * p.c_stride + column;
+  if (p.bias != nullptr) p.bias += column;
+  p.reach += row - column;
+  return p;
+}
 
 /// A stable sort of the positions 0 … size − 1 by their keys. Those with key j end up in
 /// order[starts[j]] … order[starts[j + 1] − 1]. A key outside [0, key_count) is left out.

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "hyperexpert/core/kernels/launch.hpp"
+#include "hyperexpert/core/kernels/weight_pointer.hpp"
 
 namespace hyperexpert::detail {
 
@@ -34,7 +35,7 @@ template <class T>
 struct SparseDots {
   ChosenCodes chosen;
   const T* x;  // [tokens, d]
-  const T* weights;
+  WeightPointer<T> weights;
   Wide<T>* values;
 };
 
@@ -43,7 +44,7 @@ template <class T>
 struct SparseSums {
   ChosenCodes chosen;
   const Wide<T>* values;
-  const T* weights;
+  WeightPointer<T> weights;
   const T* addend;  // optional; it may be y
   T* y;             // [tokens, d]
 };

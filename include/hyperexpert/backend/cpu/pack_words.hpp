@@ -1,8 +1,7 @@
 #pragma once
 
-// Copies a block of a factor into the layout that the packed kernel reads. The unit is a 32-bit
-// word: one float, one widened bfloat16, or a pair of bfloat16 that are neighbours along k. Floats
-// that go into pairs are rounded on the way.
+// Copies a matrix as 32-bit words, transposed or not. A word is one float, one widened bfloat16, or
+// a pair of bfloat16 that are neighbours along k. Floats that go into pairs are rounded on the way.
 
 #include <cstdint>
 
@@ -206,18 +205,6 @@ HX_PACK __attribute__((flatten)) void pack_words(const Words<T, RowStep, ColumnS
     for (Index column = row < band_rows ? vector_columns : 0; column < word_columns; ++column) {
       *(Transpose ? to.at(column, row) : to.at(row, column)) = source.word(row, column);
     }
-  }
-}
-
-/// Packs `lines` × `depth` elements. The source has k along its rows or down its columns, and so
-/// can the copy.
-template <bool Pairs, bool CopyAlongK, class T>
-void pack(const T* data, Index stride, bool along_k, Index lines, Index depth, const Panels& to) {
-  constexpr int step = Pairs ? 2 : 1;
-  if (along_k) {
-    pack_words<!CopyAlongK>(Words<T, 1, step>{data, stride, lines, depth}, to);
-  } else {
-    pack_words<CopyAlongK>(Words<T, step, 1>{data, stride, depth, lines}, to);
   }
 }
 
