@@ -48,6 +48,9 @@ void probe(Model& model, const hx::Safetensors& inputs, const std::filesystem::p
       {.max_new_tokens = 12, .temperature = 1.0, .top_k = 1, .stop_at_end = false}, rng);
   results.add("text", hx::Tensor<B, std::int32_t>({std::ssize(text)}, text));
 
+  const Model rounded = hx::load_decoder<B, float>(out / "before", {.weights = hx::Weights::int8});
+  results.add("int8_logits", rounded(ids).logits);
+
   hx::SGD optimizer(model, {.lr = 1024});
   hx::GrowingTape<B> tape;
   results.add("taped_logits", model(tape, ids).logits.to_tensor());

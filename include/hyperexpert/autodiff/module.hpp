@@ -134,10 +134,11 @@ Index count_parameters(const M& module) {
   return count;
 }
 
+/// Parameters in 8 bits stay frozen.
 template <class M>
 void set_frozen(const M& module, bool frozen) {
-  detail::for_each_parameter_path(module,
-                                  [&](const auto& /*path*/, auto& p) { p.set_frozen(frozen); });
+  detail::for_each_parameter_path(
+      module, [&](const auto& /*path*/, auto& p) { p.set_frozen(frozen || p.is_int8()); });
 }
 
 }  // namespace hyperexpert

@@ -61,6 +61,7 @@ class Recorder {
     size_ = 0;
     obstacle_ = nullptr;
     pins_.clear();
+    totals_.clear();
     values_.rewind();
     records_.rewind();
     epoch_.advance();
@@ -75,17 +76,20 @@ class Recorder {
             "cache; train on whole sequences, and keep caches for decoding");
     require(loss.needs_grad(), "backward: the loss depends on nothing that needs a gradient");
     for (const Pin& pin : pins_) {
-      require(pin.storage->version() == pin.version, "backward: a tensor of shape ", pin.shape,
+      require(pin.storage == nullptr || pin.storage->version() == pin.version,
+              "backward: a tensor of shape ", pin.shape,
               " has changed since the tape read it; after an optimizer step or a load, clear the "
               "tape and run the forward again");
     }
     for (const detail::Node& node : nodes_.first(size_)) node.output->written = false;
+    for (auto* total : totals_) total->set_aside();
     for_each_element<B>(1, detail::Seed<T>{loss.grad_sink()});
     for (std::size_t i = size_; i-- > 0;) {
       const Scope scratch(*this);
       const detail::Node& node = nodes_[i];
       if (node.output->written) node.rule(node.captures, node.output->data);
     }
+    for (auto* total : totals_) total->add_back();
   }
 
   /// An input whose gradient is wanted: read it with grad(), after backward().
@@ -186,7 +190,7 @@ class Recorder {
  private:
   struct Pin {
     std::shared_ptr<const void> owner;
-    const detail::Storage<B>* storage;
+    const detail::Storage<B>* storage;  // null if it cannot change
     std::uint64_t version;
     Shape shape;
   };
@@ -216,14 +220,25 @@ class Recorder {
 
   template <class T>
   HX_OUTLINE Variable<B, T> adopt(const Parameter<B, T>& parameter) {
-    Variable<B, T> variable = pinned(parameter.state_->value, parameter.state_);
-    if (trains_parameters() && !parameter.frozen()) variable.slot_ = parameter.slot();
+    auto& state = *parameter.state_;
+    if (state.int8) {
+      pins_.push_back({parameter.state_, nullptr, 0, state.shape});
+      Variable<B, T> variable = wrap<T>(nullptr, state.shape);
+      variable.int8_ = &state.int8->pointer();
+      return variable;
+    }
+    Variable<B, T> variable = pinned(state.value, parameter.state_);
+    if (!trains_parameters() || parameter.frozen()) return variable;
+    variable.slot_ = parameter.slot();
+    if constexpr (std::same_as<T, bfloat16>) {
+      if (variable.size() > 0) totals_.push_back(&state.total);
+    }
     return variable;
   }
 
   template <class T>
   HX_OUTLINE Variable<B, T> adopt(const Variable<B, T>& variable) const {
-    static_cast<void>(variable.data());
+    variable.require_alive();
     require(variable.counter_ == epoch_.counter(), "a variable of shape ", variable.shape(),
             " belongs to another tape; pass its to_tensor()");
     return variable;
@@ -252,6 +267,7 @@ class Recorder {
   Values values_;
   Records records_;
   std::vector<Pin> pins_;
+  std::vector<detail::GradientTotal<B>*> totals_;  // of pinned parameters
   detail::Epoch epoch_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "hyperexpert/autodiff/epoch.hpp"
 #include "hyperexpert/core/kernels/launch.hpp"
+#include "hyperexpert/core/kernels/weight_pointer.hpp"
 #include "hyperexpert/core/tensor.hpp"
 
 namespace hyperexpert {
@@ -50,10 +51,17 @@ class Variable {
 
   /// For the op that makes this variable, to fill it.
   HX_OUTLINE T* mutable_data() const {
-    require(has_value(), "a variable that has no value was used");
-    require(counter_->load(std::memory_order_relaxed) == epoch_, "a variable of shape ", shape_,
-            " was used after its tape was cleared; keep a value with to_tensor()");
+    require_alive();
+    require(int8_ == nullptr, "a matrix of shape ", shape_,
+            " is held in 8 bits, and so serves only as the weights of a product or an embedding");
     return data_;
+  }
+
+  /// In place of data(), for an op whose weights may be held in 8 bits. `matrix` and `transposed`
+  /// make a product's b of it.
+  HX_OUTLINE detail::WeightPointer<T> weights() const {
+    require_alive();
+    return {data_, int8_ != nullptr ? *int8_ : detail::Int8Pointer{}};
   }
 
   /// The only element.
@@ -94,7 +102,14 @@ class Variable {
   template <class>
   friend class Recorder;
 
+  void require_alive() const {
+    require(has_value(), "a variable that has no value was used");
+    require(counter_->load(std::memory_order_relaxed) == epoch_, "a variable of shape ", shape_,
+            " was used after its tape was cleared; keep a value with to_tensor()");
+  }
+
   T* data_ = nullptr;
+  const detail::Int8Pointer* int8_ = nullptr;
   Shape shape_{0};
   detail::GradientSlot* slot_ = nullptr;
   const detail::Epoch::Counter* counter_ = nullptr;

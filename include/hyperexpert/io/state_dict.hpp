@@ -16,10 +16,11 @@
 namespace hyperexpert::detail {
 
 /// A tensor and all its names. A file keeps the first. One with no `write` is made when it is
-/// saved, and is not needed on loading.
+/// saved, and is not needed on loading, but a file's must equal one that `is_fixed`.
 struct Slot {
   std::vector<std::string> names;
   AnyTensor tensor;
+  bool is_fixed = false;
 };
 
 inline AnyTensor causal_mask(const CausalMask& mask) {
@@ -70,7 +71,10 @@ class StateDict {
   template <class B, class T>
   std::vector<std::string>& names_of(const Parameter<B, T>& parameter) {
     const auto [place, is_new] = slot_of_.emplace(parameter.identity(), slots.size());
-    if (is_new) {
+    if (is_new && parameter.is_int8()) {
+      slots.push_back(
+          {{}, {dtype_of<T>, parameter.shape(), int8_matrix(parameter)->original()}, true});
+    } else if (is_new) {
       AnyTensor value(parameter.value());
       value.write = [parameter, write = value.write](const void* from, Index first, Index count) {
         ++load_count(parameter);

@@ -59,18 +59,29 @@ inline void require_fit(const StoredTensor& source, const AnyTensor& target) {
   if (source.narrows_to(target.dtype)) source.for_each_piece(target.dtype, [](auto...) {});
 }
 
-/// Of two tensors of one shape.
-inline bool are_equal(const StoredTensor& first, const StoredTensor& second, DType dtype) {
-  const Index width = first.shape.width();
+/// A safetensors file's tensor, which is read in that type.
+inline AnyTensor read_as(const StoredTensor& tensor, DType dtype) {
+  StoredTensor flat = tensor;
+  flat.shape = {tensor.shape.size(), 1};
+  return {dtype, tensor.shape,
+          [=](void* to, Index first, Index count) { flat.read_rows(dtype, first, count, to); }};
+}
+
+/// Of two tensors of one shape, in the second's type.
+inline bool are_equal(const StoredTensor& first, const AnyTensor& second) {
   bool equal = true;
-  first.for_each_piece(dtype, [&](const void* values, Index start, Index count) {
+  first.for_each_piece(second.dtype, [&](const void* values, Index start, Index count) {
     if (!equal) return;
-    const Index bytes = count * stored_type(dtype).bytes;
+    const Index bytes = count * stored_type(second.dtype).bytes;
     const auto others = host_buffer(bytes);
-    second.read_rows(dtype, start / width, count / width, others.get());
+    second.read(others.get(), start, count);
     equal = std::memcmp(values, others.get(), static_cast<std::size_t>(bytes)) == 0;
   });
   return equal;
+}
+
+inline bool are_equal(const StoredTensor& first, const StoredTensor& second, DType dtype) {
+  return are_equal(first, read_as(second, dtype));
 }
 
 /// Each slot's tensor in the file, or null where it needs none. Whatever can be wrong with the file
@@ -103,9 +114,9 @@ inline std::vector<const StoredTensor*> match(const Safetensors& file,
 
   std::vector<std::string> missing;
   std::vector<const StoredTensor*> sources;
-  for (const auto& [names, target] : slots) {
+  for (const auto& [names, target, is_fixed] : slots) {
     const StoredTensor*& source = sources.emplace_back();
-    if (!target.write) continue;
+    if (!target.write && !is_fixed) continue;
     for (const std::string& name : names) {
       const auto tensor = found.find(name);
       if (tensor == found.end()) continue;
@@ -116,6 +127,15 @@ inline std::vector<const StoredTensor*> match(const Safetensors& file,
             " differ, but the model ties them into one parameter; keep one of them");
       }
       source = tensor->second;
+    }
+    if (is_fixed) {
+      if (source != nullptr && !are_equal(*source, target)) {
+        source->file->refuse(source->label,
+                             " differs from the model's, which is held in 8 bits and cannot "
+                             "change; load the model with hx::Weights::stored");
+      }
+      source = nullptr;
+      continue;
     }
     if (source != nullptr) continue;
     missing.push_back(names.front());

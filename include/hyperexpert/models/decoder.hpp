@@ -83,13 +83,14 @@ class Decoder : detail::MoveOnly {
   /// The folder that it was loaded from, which `save_decoder` needs.
   std::shared_ptr<const detail::ModelFolder> origin;
 
-  /// A frame to load weights into: its matrices are zero, and it has no layers yet.
+  /// A frame to load weights into: its matrices are not filled, and it has no layers yet.
   explicit Decoder(DecoderOptions options)
       : options_(std::move(options)),
-        embed_tokens(zeros<B, T>({options_.vocab_size, options_.n_embd}), options_.padding_id),
+        embed_tokens(Tensor<B, T>::uninitialized({options_.vocab_size, options_.n_embd}),
+                     options_.padding_id),
         norm({options_.n_embd, options_.eps, options_.norm_offset}) {
     if (!options_.tied_head)
-      lm_head.emplace(zeros<B, T>(embed_tokens.weight.shape()), std::nullopt);
+      lm_head.emplace(Tensor<B, T>::uninitialized(embed_tokens.weight.shape()), std::nullopt);
   }
 
   const DecoderOptions& options() const { return options_; }
@@ -311,8 +312,10 @@ class Decoder : detail::MoveOnly {
 
   void write_logits(const T* x, Index rows, T* logits) const {
     const Index classes = options_.vocab_size;
+    Recorder<B>& tape = detail::inference_recorder<B>();
+    const detail::Scope<B> scratch(tape);
     const detail::LinearProducts<T> products{rows, options_.n_embd, classes, x,
-                                             head().value().data()};
+                                             tape.use(head()).weights()};
     multiply_matrices<B>(products.forward(logits));
     if (options_.logit_cap == 0) return;
     const auto cap = static_cast<Wide<T>>(options_.logit_cap);

@@ -94,11 +94,11 @@ class GemmaHyperExpert : public Layer<GemmaHyperExpert<B, T>, B, T>, public Gene
   Linear<B, T> b_proj;
   std::optional<Tensor<B, T>> input_scale;  // [d], not trained; only with `normalize`
 
-  HX_COLD GemmaHyperExpert(const Options& options, Rng& rng)
+  HX_COLD GemmaHyperExpert(const Options& options, detail::FirstWeights rng)
       : Generator<B, T>(checked(options), rng),
         options_(with_sorted_boundaries(options)),
         chunk_key_(detail::chunk_key(options_)),
-        b_fc(randn<B, T>({options.b, options.d}, rng, detail::initial_deviation),
+        b_fc(rng.draw<B, T>({options.b, options.d}, detail::initial_deviation),
              zeros<B, T>({options.b})),
         b_proj(zeros<B, T>({options.d, options.b}), zeros<B, T>({options.d})) {
     if (options.normalize) input_scale = full<B, T>({options.d}, 1);

@@ -80,7 +80,7 @@ class Generator {
   Linear<B, T> g_v;  // [d·r, c], or in the gated form [r·c, d]
 
   /// g_v starts at zero, so a fresh generator adds nothing.
-  HX_COLD Generator(const GeneratorOptions& options, Rng& rng)
+  HX_COLD Generator(const GeneratorOptions& options, detail::FirstWeights rng)
       : enc({options.d, options.c}, rng),
         g_u(matrix_options(options, detail::initial_deviation), rng),
         g_v(matrix_options(options, 0), rng),

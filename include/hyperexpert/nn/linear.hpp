@@ -7,6 +7,27 @@
 
 namespace hyperexpert {
 
+namespace detail {
+
+/// Where a new layer's matrices come from: an Rng or, for a loader that will overwrite them,
+/// nowhere.
+class FirstWeights {
+ public:
+  FirstWeights() = default;
+  FirstWeights(Rng& rng) : rng_(&rng) {}
+
+  template <class B, class T>
+  Tensor<B, T> draw(const Shape& shape, double deviation) const {
+    if (rng_ == nullptr) return Tensor<B, T>::uninitialized(shape);
+    return deviation == 0 ? zeros<B, T>(shape) : randn<B, T>(shape, *rng_, deviation);
+  }
+
+ private:
+  Rng* rng_ = nullptr;
+};
+
+}  // namespace detail
+
 struct LinearOptions {
   Index in_features = 0;
   Index out_features = 0;
@@ -25,7 +46,8 @@ class Linear : public Layer<Linear<B, T>, B, T> {
   Parameter<B, T> weight;               // [out, in]
   std::optional<Parameter<B, T>> bias;  // [out]
 
-  HX_COLD Linear(const LinearOptions& options, Rng& rng) : weight(initial_weight(options, rng)) {
+  HX_COLD Linear(const LinearOptions& options, detail::FirstWeights rng)
+      : weight(initial_weight(options, rng)) {
     if (options.bias) bias.emplace(zeros<B, T>({options.out_features}));
   }
 
@@ -47,10 +69,10 @@ class Linear : public Layer<Linear<B, T>, B, T> {
   }
 
  private:
-  static Tensor<B, T> initial_weight(const LinearOptions& options, Rng& rng) {
+  static Tensor<B, T> initial_weight(const LinearOptions& options, detail::FirstWeights rng) {
     const Shape shape{detail::require_positive("Linear", "out_features", options.out_features),
                       detail::require_positive("Linear", "in_features", options.in_features)};
-    return options.deviation == 0 ? zeros<B, T>(shape) : randn<B, T>(shape, rng, options.deviation);
+    return rng.draw<B, T>(shape, options.deviation);
   }
 };
 

@@ -8,15 +8,15 @@ namespace detail {
 template <class T>
 struct LookUp {
   T* y;
-  const T* table;
+  WeightPointer<T> table;
   const std::int32_t* ids;
   Index count;
   Index width;
 
   template <class Team>
   HX_KERNEL void operator()(Team team, Index row) const {
-    const T* entry = table + (ids[row] >= 0 && ids[row] < count ? ids[row] : 0) * width;
-    team.for_each(width, [&](Index i) { y[row * width + i] = static_cast<T>(widen(entry[i])); });
+    const auto entry = table + (ids[row] >= 0 && ids[row] < count ? ids[row] : 0) * width;
+    team.for_each(width, [&](Index i) { y[row * width + i] = static_cast<T>(entry[i]); });
   }
 };
 
@@ -56,7 +56,7 @@ auto embedding(Recorder<B>& tape, const Ids& token_ids, const W& weight, Index p
 
   const auto y = output<T>(tape, ids.shape().appended(width), table);
   for_each_row<B>(ids.size(), width,
-                  detail::LookUp<T>{y.mutable_data(), table.data(), ids.data(), count, width});
+                  detail::LookUp<T>{y.mutable_data(), table.weights(), ids.data(), count, width});
   tape.record("embedding", y, [=, &tape](const T* dy) {
     const detail::SortByKey tokens = detail::sort_ids(tape, ids, count);
     for_each_row<B>(count, width,

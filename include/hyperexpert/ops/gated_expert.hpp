@@ -84,7 +84,7 @@ void multiply_in_parts(Recorder<B>& tape, const Product<T>& whole, Index r) {
                                          whole.n,
                                          depth,
                                          matrix(whole.a.data + j * depth, depth),
-                                         matrix(whole.b.data + j * depth * whole.n, whole.n),
+                                         from(whole.b, j * depth, 0),
                                          terms + j * whole.n,
                                          whole.n};
   }
@@ -108,7 +108,7 @@ Variable<B, T> gated_by_all(Recorder<B>& tape, const Variable<B, T>& x, const Va
 
   const auto y = output<T>(tape, x.shape(), x, z, u, v, base);
   T* p = workspace<T>(tape, tokens * rc);
-  const LinearProducts<T> with_u{tokens, d, rc, x.data(), u.data()};
+  const LinearProducts<T> with_u{tokens, d, rc, x.data(), u.weights()};
   multiply_matrices<B>(with_u.forward(p));
   {
     const Scope<B> scratch(tape);
@@ -118,7 +118,7 @@ Variable<B, T> gated_by_all(Recorder<B>& tape, const Variable<B, T>& x, const Va
                             d,
                             rc,
                             matrix<T>(gated, rc),
-                            matrix(v.data(), d),
+                            matrix(v.weights(), d),
                             y.mutable_data(),
                             d,
                             base.has_value() ? base.data() : nullptr};
@@ -130,7 +130,7 @@ Variable<B, T> gated_by_all(Recorder<B>& tape, const Variable<B, T>& x, const Va
   }
   tape.record("gated_expert", y, [=, &tape](const T* dy) {
     pass_gradient(base, dy);
-    const LinearProducts<T> with_v{tokens, d, rc, dy, v.data()};
+    const LinearProducts<T> with_v{tokens, d, rc, dy, v.weights()};
     T* rows = workspace<T>(tape, tokens * rc);  // P ⊙ z, then Q, then Q ⊙ z
     if (const auto dv = v.grad_sink()) {
       gate(p, rows);
@@ -188,9 +188,9 @@ Variable<B, T> gated_by_chosen(Recorder<B>& tape, const Variable<B, T>& x, const
     for_each_row<B>(chosen.c, ceil_div(size, chosen.c),
                     GateChoices<T>{chosen, z.data(), p, in, out, dz});
   };
-  run<B>(SparseDots<T>{chosen, x.data(), u.data(), p});
+  run<B>(SparseDots<T>{chosen, x.data(), u.weights(), p});
   gate(p, gated, nullptr);
-  run<B>(SparseSums<T>{chosen, gated, v.data(), base.has_value() ? base.data() : nullptr,
+  run<B>(SparseSums<T>{chosen, gated, v.weights(), base.has_value() ? base.data() : nullptr,
                        y.mutable_data()});
 
   tape.record("gated_expert", y, [=, &tape](const T* dy) {
@@ -198,13 +198,13 @@ Variable<B, T> gated_by_chosen(Recorder<B>& tape, const Variable<B, T>& x, const
     if (const auto dv = v.grad_sink()) run<B>(SparseGradient<T>{chosen, gated, dy, dv});
     if (!x.needs_grad() && !z.needs_grad() && !u.needs_grad()) return;
     A* q = workspace<A>(tape, size);  // and then Q ⊙ z
-    run<B>(SparseDots<T>{chosen, dy, v.data(), q});
+    run<B>(SparseDots<T>{chosen, dy, v.weights(), q});
     const Sink<T> dz = z.grad_sink();
     if (dz && !dz.accumulate) B::zero(dz.data, bytes_of<T>(z.size()));
     gate(q, q, dz.data);
     if (const auto du = u.grad_sink()) run<B>(SparseGradient<T>{chosen, q, x.data(), du});
     if (const auto dx = x.grad_sink())
-      run<B>(SparseSums<T>{chosen, q, u.data(), dx.accumulate ? dx.data : nullptr, dx.data});
+      run<B>(SparseSums<T>{chosen, q, u.weights(), dx.accumulate ? dx.data : nullptr, dx.data});
   });
   return y;
 }

@@ -116,8 +116,8 @@ struct GeneratedPasses {
   Index tokens;
   Index d;
   const T* x;
-  const T* g_u;
-  const T* g_v;
+  WeightPointer<T> g_u;
+  WeightPointer<T> g_v;
   GeneratedRows<T> saved;
 
   template <class B>
@@ -204,7 +204,7 @@ auto generated_expert(Recorder<B>& tape, const X& input, const Z& codes, const U
                                        workspace<T>(tape, tokens * r * c),
                                        workspace<Wide<T>>(tape, tokens * r),
                                        workspace<Wide<T>>(tape, tokens * r)};
-  const detail::GeneratedPasses<T> passes{tokens, d, x.data(), g_u.data(), g_v.data(), saved};
+  const detail::GeneratedPasses<T> passes{tokens, d, x.data(), g_u.weights(), g_v.weights(), saved};
   passes.forward(tape, base.has_value() ? base.data() : nullptr, y.mutable_data());
   tape.record("generated_expert", y, [=, &tape](const T* dy) {
     detail::pass_gradient(base, dy);

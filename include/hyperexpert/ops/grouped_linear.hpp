@@ -31,7 +31,7 @@ Variable<B, T> grouped_linear(Recorder<B>& tape, const Variable<B, T>& x,
   const auto products = [=](Index e) {
     const Variable<B, T>& weight = groups[e].weight;
     return LinearProducts<T>{first[e + 1] - first[e], weight.shape()[1], weight.shape()[0],
-                             x.data() + groups[e].x_at, weight.data()};
+                             x.data() + groups[e].x_at, weight.weights()};
   };
   bool needs_grad = x.needs_grad();
   for (Index e = 0; e < experts; ++e) {
@@ -89,7 +89,8 @@ auto grouped_linear(Recorder<B>& tape, const X& x, const ExpertOrder<B>& order,
     require(weight.shape() == sizes, "grouped_linear: the weight of expert ", e, " has shape ",
             weight.shape(), ", but the first ", sizes);
     for (std::size_t other = 0; other < e && !weight.frozen(); ++other) {
-      require(weight.value().data() != layer_of(other).weight.value().data(),
+      require(layer_of(other).weight.is_int8() ||
+                  weight.value().data() != layer_of(other).weight.value().data(),
               "grouped_linear: experts ", other, " and ", e,
               " share a weight; take the rows through hx::linear for a layer that experts share");
     }

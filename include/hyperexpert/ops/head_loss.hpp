@@ -84,7 +84,7 @@ template <class B, class T>
 Wide<T>* head_logits(Recorder<B>& tape, const T* x, Index rows, const Variable<B, T>& weight,
                      double cap) {
   using A = Wide<T>;
-  const LinearProducts<T> products{rows, weight.shape()[1], weight.shape()[0], x, weight.data()};
+  const LinearProducts<T> products{rows, weight.shape()[1], weight.shape()[0], x, weight.weights()};
   A* logits = workspace<A>(tape, rows * products.out);
   multiply_matrices<B>(products.forward(logits));
   if (cap > 0)
@@ -131,7 +131,7 @@ Variable<B, Wide<T>> head_loss(Recorder<B>& tape, const char* op, const Variable
                                                                      slopes, losses + first});
     if (dx != nullptr) {
       multiply_matrices<B>(Product<T, A>{count, d, classes, matrix<T>(slopes, classes),
-                                         matrix(weight.data(), d), dx + first * d, d});
+                                         matrix(weight.weights(), d), dx + first * d, d});
     }
     if (dw != nullptr) {
       multiply_matrices<B>(Product<T, A>{classes, d, count, transposed<T>(slopes, classes),

@@ -14,7 +14,7 @@ struct LinearProducts {
   Index in;
   Index out;
   const T* x;
-  const T* weight;
+  WeightPointer<T> weight;
 
   template <class Out>
   Product<T, Out> forward(Out* y) const {
@@ -56,7 +56,8 @@ Variable<B, Out> affine(Recorder<B>& tape, const Variable<B, T>& x, const Variab
   require(sizes.rank() == 2 && x.shape().rank() > 0 && x.shape().width() == sizes.width(),
           "linear: the input has shape ", x.shape(), " and the weight ", sizes,
           ", but they must be [..., in] and [out, in]");
-  const LinearProducts<T> products{x.shape().rows(), sizes[1], sizes[0], x.data(), weight.data()};
+  const LinearProducts<T> products{x.shape().rows(), sizes[1], sizes[0], x.data(),
+                                   weight.weights()};
   require(!bias.has_value() || bias.shape() == Shape{products.out}, "linear: the bias has shape ",
           bias.shape(), ", but the weight ", sizes, " needs [", products.out, "]");
 

@@ -137,6 +137,7 @@ class Optimizer {
   template <class Moment, class B, class T, class Options, class Rule>
   HX_COLD void add(std::string_view name, const Parameter<B, T>& parameter, const Options& options,
                    const std::vector<std::string>& moments, const Rule& rule) {
+    if (parameter.is_int8()) return;
     using Trained = TrainedParameter<B, T, Moment>;
     using Updater = detail::RuleUpdater<B, Trained, Rule>;
     ParameterGroup settings;

@@ -9,6 +9,11 @@
 #include "hyperexpert/pretrained/shared_weights.hpp"
 
 namespace hyperexpert {
+
+struct LoadOptions {
+  Weights weights = Weights::stored;
+};
+
 namespace detail {
 
 template <class T>
@@ -22,14 +27,14 @@ DecoderOptions options_in_type(const ModelFolder& folder) {
 /// The embedding, the last norm and the head: a Decoder with no layers yet.
 template <class B, class T>
 Decoder<B, T> load_ends(WeightReader& reader, const ModelFolder& folder,
-                        const DecoderOptions& options) {
+                        const DecoderOptions& options, Weights weights = Weights::stored) {
   Decoder<B, T> ends(options);
-  for (const Slot& slot : StateDict(ends).slots) {
+  fill_module<B, T>(ends, weights, [&](const Slot& slot, std::size_t /*i*/) {
     const std::string& name = slot.names.front();
-    fill(slot, name == "model.embed_tokens.weight"
-                   ? &reader.take_embedding(options)
-                   : &reader.take(folder.name_of(name), slot.tensor.shape));
-  }
+    return name == "model.embed_tokens.weight"
+               ? &reader.take_embedding(options)
+               : &reader.take(folder.name_of(name), slot.tensor.shape);
+  });
   settle_weights<B>(ends);
   return ends;
 }
@@ -39,16 +44,17 @@ Decoder<B, T> load_ends(WeightReader& reader, const ModelFolder& folder,
 /// The language model in a Hugging Face folder, stock or shrunk, from any float dtype. What a
 /// Decoder does not implement is refused by name.
 template <class B, class T>
-Decoder<B, T> load_decoder(const std::filesystem::path& path) {
+Decoder<B, T> load_decoder(const std::filesystem::path& path, const LoadOptions& load = {}) {
   const auto folder = std::make_shared<const detail::ModelFolder>(path);
   const DecoderOptions options = detail::options_in_type<T>(*folder);
   detail::WeightReader reader(*folder);
-  detail::require_memory<B>(path.string().c_str(), reader.check_sizes(options) * sizeof(T));
+  const double bytes_each = load.weights == Weights::int8 ? 8.5 / 8 : sizeof(T);
+  detail::require_memory<B>(path.string().c_str(), reader.check_sizes(options) * bytes_each);
 
-  Decoder<B, T> model = detail::load_ends<B, T>(reader, *folder, options);
+  Decoder<B, T> model = detail::load_ends<B, T>(reader, *folder, options, load.weights);
   model.origin = folder;
   for (Index layer = 0; layer < std::ssize(options.layers); ++layer)
-    model.layers.push_back(detail::load_layer<B, T>(reader, *folder, options, layer));
+    model.layers.push_back(detail::load_layer<B, T>(reader, *folder, options, layer, load.weights));
   reader.require_all_taken();
   detail::share_weights(model, folder->weights.metadata());
   return model;

@@ -25,7 +25,8 @@ bool all_finite(const Tensor<B, T>& tensor) {
 template <class M>
 void require_finite(const M& module, std::string_view cause) {
   for_each_parameter(module, [&](std::string_view name, const auto& parameter) {
-    require(all_finite(parameter.value()), cause, ": ", name, " is not finite");
+    require(parameter.is_int8() || all_finite(parameter.value()), cause, ": ", name,
+            " is not finite");
   });
 }
 

@@ -38,6 +38,10 @@ def distance(actual, expected):
 def assert_logits(model, results):
     for name in ("logits", "taped_logits"):
         assert distance(results[name], model(IDS).logits) < 1e-5
+    # The median token's, since rounding may send one to another expert.
+    exact = results["logits"]
+    errors = (results["int8_logits"] - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert 1e-4 < errors.median() < 3e-2
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "hyperexpert/io/json_fields.hpp"
-#include "hyperexpert/io/weights.hpp"
+#include "hyperexpert/io/load/int8.hpp"
 #include "hyperexpert/nn/hyper_block.hpp"
 
 namespace hyperexpert {
@@ -43,17 +45,34 @@ HX_COLD BlockForm read_form(const JsonFields& fields) {
   return form;
 }
 
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+template <class B, class T>
+HyperBlock<B, T> block_from(const StoredTensors& sources, const BlockForm& form, Weights weights) {
+  NamedTensors<B, T> tensors;
+  for (const auto& [name, source] : sources) {
+    tensors[name] = is_rounded(weights, name, source.shape)
+                        ? Tensor<B, T>::uninitialized(source.shape)
+                        : source.template read<B, T>();
+  }
+  HyperBlock<B, T> block(form, std::move(tensors));
+  round_matrices<B, T>(block, weights, [&](const std::string& name) { return sources.at(name); });
+  return block;
+}
+
 /// Of all the file's tensors but a checkpoint's training state.
 template <class B, class T>
-HyperBlock<B, T> read_block(const Safetensors& file, const BlockForm& form) {
+HyperBlock<B, T> read_block(const Safetensors& file, const BlockForm& form,
+                            Weights weights = Weights::stored) {
   require_known_version(file);
-  NamedTensors<B, T> tensors;
+  StoredTensors sources;
   for (const std::string& name : file.names()) {
-    if (!name.starts_with(training_prefix)) tensors[unwrapped(name)] = file.read<B, T>(name);
+    if (!name.starts_with(training_prefix)) sources.emplace(unwrapped(name), stored(file, name));
   }
   try {
-    return {form, std::move(tensors)};
+    return block_from<B, T>(sources, form, weights);
   } catch (const Error& error) {
+    if (std::string_view(error.what()).starts_with(file.path())) throw;
     fail(file.path(), ": ", error.what());
   }
 }

@@ -72,8 +72,7 @@ template <class B, class T>
 GemmaHyperExpert<B, T> load_expert(const std::filesystem::path& path,
                                    std::string_view prefix = {}) {
   const Safetensors file = Safetensors(path).under(prefix);
-  Rng rng;
-  GemmaHyperExpert<B, T> expert(detail::expert_options(file), rng);
+  GemmaHyperExpert<B, T> expert(detail::expert_options(file), detail::FirstWeights{});
   detail::load_weights(file, detail::StateDict(expert));
   expert.made_for_layer = detail::layer_named_by(file);
   return expert;
