@@ -57,6 +57,17 @@ def check_room(out: Path, needed: int, what: str = "the run", advice: str = "") 
         raise OSError(f"no room in {out}: {what} {sizes}. {advice}".strip())
 
 
+def readable(name: object) -> str:
+    """A file's name may have bytes that are not UTF-8, which no text can hold."""
+    return os.fsencode(str(name)).decode(errors="backslashreplace")
+
+
+def check_utf8(folder: Path) -> None:
+    """The libraries that read tokenizers and weights take no other path."""
+    if readable(folder) != str(folder):
+        raise ValueError(f"the path {readable(folder)} is not UTF-8: rename it")
+
+
 def size_text(size: float) -> str:
     return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"
 

@@ -28,7 +28,8 @@ def _modules_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _no_users_cache(tmp_path_factory):
     """For what modules' fixtures run."""
-    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+    folders = {f"XDG_{own}_HOME": str(tmp_path_factory.mktemp(own)) for own in ("CACHE", "STATE")}
+    with mock.patch.dict(os.environ, **folders):
         yield
 
 

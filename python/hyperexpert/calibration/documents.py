@@ -29,10 +29,11 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from ..files import size_text, visible
-from .records import CHAT_EXTRAS, FIELDS, NotTextError, document_of
+from .records import CHAT_EXTRAS, CHAT_FIELDS, FIELDS, NotTextError, document_of
+from .tables import Header, find_header, numbered_rows
 
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-JSON_LINES, TABLES = (".jsonl", ".ndjson"), {".csv": "excel", ".tsv": "excel-tab"}
+JSON_LINES, TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
 LARGEST_JSON_VALUE = 5_000_000  # Bytes. Parsed, it takes ten times as many.
 PASSAGE = 16_384  # Characters that are kept or dropped together.
 CHARACTERS_PER_TOKEN, LEAST_SAMPLE = 8, 1 << 22  # Generous: English has about 4.
@@ -131,7 +132,7 @@ def _why_not_text(path: Path, read: Callable[[Path], Iterable[object]]) -> str |
     try:
         deque(islice(read(path), 1 if is_data_set else None), maxlen=0)
     except ValueError as error:
-        if is_data_set and not isinstance(error, NotTextError):
+        if (is_data_set or _format_of(path) in TABLES) and not isinstance(error, NotTextError):
             raise
         return str(error)
     return None
@@ -144,7 +145,10 @@ def skipped_note(skipped: Sequence[str], kind: str) -> str:
 
 
 def _format_of(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in OPENERS else path).suffix.lower()
+    """Editors and browsers add .txt to a name."""
+    own = path.with_suffix("") if path.suffix.lower() in OPENERS else path
+    outer, inner = own.suffix.lower(), own.with_suffix("").suffix.lower()
+    return inner if outer == ".txt" and inner in (*JSON_LINES, *TABLES, ".json") else outer
 
 
 def _passages(
@@ -156,7 +160,9 @@ def _passages(
         text = checked(document_of(record, tokenizer, text_field))
         return enumerate(text[at : at + PASSAGE] for at in range(0, len(text), PASSAGE))
 
-    return read_file(path, of_record, enumerate, text_field, tables=bool(text_field))
+    return read_file(
+        path, of_record, enumerate, text_field, (*CHAT_FIELDS, "text"), tables=bool(text_field)
+    )
 
 
 def checked(text: str) -> str:
@@ -170,36 +176,55 @@ def read_file(
     of_record: Callable[[Any], Iterable[T]],
     of_text: Callable[[Iterator[str]], Iterable[T]],
     field: str | None,
+    usual_fields: Sequence[str],
     *,
     tables: bool,
 ) -> Iterator[T]:
     """What the first function makes of each record or, in a plain file, the second of its passages.
 
-    Where the name does not tell, as a pipe's does not, the first bytes tell JSON from text.
+    Where the name does not tell, as a pipe's does not, the first bytes tell records from text.
+    A table with neither the `field` nor a usual one is an error with `tables`, and otherwise text.
     """
-    suffix = _format_of(path)
+    suffix, wanted = _format_of(path), [field] if field else usual_fields
     with OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream, _unpacking(path):
         if stream.peek(3).startswith(codecs.BOM_UTF8):
             stream.read(3)
-        start, lines = stream.peek(1).lstrip(), _decoded(path, stream, io.TextIOWrapper.readline)
+        start, lines = stream.peek(1), _decoded(path, stream, io.TextIOWrapper.readline)
         if suffix == ".parquet":
-            yield from _records(path, "row", _parquet_rows(path, stream, field), of_record)
+            rows = enumerate(_parquet_rows(path, stream, field), 1)
+            yield from _records(path, "row", rows, of_record)
         elif suffix in JSON_LINES:
-            yield from _records(
-                path,
-                "line",
-                lines,
-                lambda line: of_record(json.loads(line)) if line.strip() else (),
-            )
+            filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+            yield from _records(path, "line", filled, lambda line: of_record(json.loads(line)))
+        elif suffix == ".json" or _begins_as_json(start, suffix, field):
+            values = _json_values(path, stream, "item" if start.lstrip().startswith(b"[") else "")
+            yield from _records(path, "record", enumerate(values, 1), of_record)
+        elif header := _header(start, suffix, wanted, tables=tables):
+            yield from _records(path, "line", numbered_rows(lines, header), of_record)
         elif suffix in TABLES and tables:
-            yield from _records(
-                path, "row", csv.DictReader(lines, dialect=TABLES[suffix]), of_record
+            names, first = " or ".join(map(repr, wanted)), next(lines, "").strip()
+            raise NotTextError(
+                f"{path} needs a header with a column {names}, or another that `text_field` "
+                f"names, but begins {first[:80]!r}"
             )
-        elif suffix == ".json" or (suffix != ".txt" and re.match(rb'(\[\s*)?{\s*"', start)):
-            values = _json_values(path, stream, "item" if start.startswith(b"[") else "")
-            yield from _records(path, "record", values, of_record)
         else:
             yield from of_text(_decoded(path, stream, lambda text: text.read(PASSAGE)))
+
+
+def _begins_as_json(start: bytes, suffix: str, field: str | None) -> bool:
+    """A .txt may be about any JSON, so there it takes a field that we would read."""
+    keys = (f'"{name}":'.encode() for name in ([field] if field else FIELDS))
+    is_known = suffix != ".txt" or any(key in re.sub(rb'"\s+:', b'":', start) for key in keys)
+    return is_known and bool(re.match(rb'\s*(\[\s*)?{\s*"', start))
+
+
+def _header(start: bytes, suffix: str, wanted: Sequence[str], *, tables: bool) -> Header | None:
+    """Under another name than a table's, only a first line of several single words is one."""
+    header = find_header(start.decode(errors="replace"), wanted, (*FIELDS, *CHAT_EXTRAS))
+    if not header or suffix in TABLES:
+        return header
+    is_plain = len(header.names) > 1 and all(map(str.isidentifier, header.names))
+    return header if tables and is_plain and not header.line else None
 
 
 def _json_values(path: Path, stream: Any, prefix: str) -> Iterator[Any]:
@@ -232,7 +257,9 @@ def _parquet_rows(path: Path, stream: Any, text_field: str | None) -> Iterator[d
 def _unpacking(path: Path) -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, lzma.LZMAError, OSError, csv.Error) as error:
+    except csv.Error as error:
+        raise ValueError(f"{path}, {error}") from error
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     except ijson.JSONError as error:
         raise NotTextError(f"{path} is not JSON: {str(error).splitlines()[0]}") from error
@@ -254,9 +281,12 @@ def _decoded(path: Path, stream: Any, read: Callable[[io.TextIOWrapper], str]) -
 
 
 def _records(
-    path: Path, unit: str, records: Iterable[Any], of_record: Callable[[Any], Iterable[T]]
+    path: Path,
+    unit: str,
+    numbered: Iterable[tuple[int, Any]],
+    of_record: Callable[[Any], Iterable[T]],
 ) -> Iterator[T]:
-    for number, record in enumerate(records, 1):
+    for number, record in numbered:
         try:
             yield from of_record(record)
         except json.JSONDecodeError as error:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import groupby
+from itertools import accumulate, groupby
+from math import inf
 
 import torch
 from torch import Tensor
 
 BATCH_TOKENS = 1024
+MOST_KEYS = 8 * BATCH_TOKENS  # In a batch. Within a layer, each example has a copy of the prefix's.
 NO_TOKEN = -100  # As PyTorch's losses know it.
 
 
@@ -80,8 +82,9 @@ def plain_examples(*groups: Tensor) -> list[Example]:
     return [Example(ids) for windows in groups for ids in windows.tolist() if len(ids) > 1]
 
 
-def in_groups(examples: Iterable[Example], tokens: int) -> list[list[Example]]:
-    """Those of one kind and of similar length, up to so many tokens with their padding."""
+def in_groups(examples: Iterable[Example], tokens: int, keys: float = inf) -> list[list[Example]]:
+    """Those of one kind and of similar length, up to so many tokens with their padding, and so
+    many `keys` with their prefixes too."""
 
     def kind(example: Example) -> tuple[tuple[int, ...], bool]:
         return example.prefix, example.hidden is None
@@ -90,14 +93,24 @@ def in_groups(examples: Iterable[Example], tokens: int) -> list[list[Example]]:
     for _, same in groupby(sorted(examples, key=lambda e: (kind(e), e.tokens)), kind):
         groups.append([])
         for example in same:
-            if groups[-1] and (len(groups[-1]) + 1) * example.tokens > tokens:
+            most = min(
+                tokens / max(example.tokens, 1), keys / max(example.shared + example.tokens, 1)
+            )
+            if groups[-1] and len(groups[-1]) + 1 > most:
                 groups.append([])
             groups[-1].append(example)
     return groups
 
 
 def batched(examples: Iterable[Example]) -> list[Batch]:
-    return [Batch(group) for group in in_groups(examples, BATCH_TOKENS)]
+    return [Batch(group) for group in in_groups(examples, BATCH_TOKENS, MOST_KEYS)]
+
+
+def first_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
+    """So many, where one that a long prefix has kept small counts as a part of one."""
+    times = ((batch.ids.shape[1], len(batch.prefix)) for batch in batches)
+    shares = (min(MOST_KEYS / BATCH_TOKENS * own / (own + shared), 1) for own, shared in times)
+    return [batch for batch, sum_ in zip(batches, accumulate(shares), strict=True) if sum_ <= count]
 
 
 def examples_in(batches: Iterable[Batch]) -> list[Example]:

@@ -99,6 +99,16 @@ class PrefixCaches:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.noted = model, defaultdict[tuple[int, ...], dict[int, Pair]](dict)
 
+    def cut(self) -> list[Pair]:
+        """Makes the prefixes' keys and values leaves of the graph. Returns each with its leaf."""
+        cuts = list[Pair]()
+        for noted in self.noted.values():
+            for index, pair in noted.items():
+                keys, values = (t.detach().requires_grad_(t.requires_grad) for t in pair)
+                noted[index] = keys, values
+                cuts += zip(pair, noted[index], strict=True)
+        return cuts
+
     def keywords(self, batch: Batch) -> dict[str, Any]:
         """For the model's forward."""
         prefix = tuple(batch.examples[0].ids) if isinstance(batch, Prefix) else batch.prefix

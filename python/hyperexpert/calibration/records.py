@@ -4,7 +4,9 @@ through the chat template."""
 import json
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,12 +14,26 @@ Message = dict[str, Any]
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 FIELDS = (*CHAT_FIELDS, "text", "instruction", "input", "output", "prompt", "completion")
-CHAT_EXTRAS = ("system", "tools")
+PROMPT_FIELDS = (*CHAT_FIELDS, "prompt", "instruction", "text")
+CHAT_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 class NotTextError(ValueError):
     """A file that was never meant as text. In a folder, it is skipped."""
+
+
+class Asked(NamedTuple):
+    prompt: str
+    answer: str | None = None
+    chat: str = ""  # For a chat, all that its template is given, as JSON.
+
+
+def pin_date(tokenizer: PreTrainedTokenizerBase, moment: datetime) -> bool:
+    """From now on, that is the time for its chat template. Returns whether that asks for it."""
+    pinned = partial(tokenizer.apply_chat_template, strftime_now=moment.strftime)
+    vars(tokenizer)["apply_chat_template"] = pinned
+    return "strftime_now" in str(tokenizer.chat_template)
 
 
 def document_of(record: Any, tokenizer: PreTrainedTokenizerBase, field: str | None) -> str:
@@ -43,47 +59,58 @@ def document_of(record: Any, tokenizer: PreTrainedTokenizerBase, field: str | No
     raise NotTextError(f"it needs a string {wanted}: {_shown(record)}")
 
 
-def prompt_of(
-    record: Any, tokenizer: PreTrainedTokenizerBase, field: str | None
-) -> tuple[str, str | None, bool]:
-    """The prompt, its answer if it has one, and whether it is a chat. A string stays as it is."""
+def prompt_of(record: Any, tokenizer: PreTrainedTokenizerBase, field: str | None) -> Asked:
+    """A string stays as it is."""
     if isinstance(record, str):
-        return record, None, False
+        return Asked(record)
     if not isinstance(record, dict):
         raise NotTextError(f"it must be a JSON object, but is {_shown(record)}")
-    names = [field] if field else [*CHAT_FIELDS, "prompt", "instruction", "text"]
+    names = [field] if field else PROMPT_FIELDS
     answer = record.get("completion") or record.get("output") or None
     for name in names:
         if turns := _turns(value := record.get(name)):
-            return *_chat_prompt([*map(_message, turns + _turns(answer))], record, tokenizer), True
+            return _chat_prompt([*map(_message, turns + _turns(answer))], record, tokenizer)
         if isinstance(value, str) and value and (field or name not in CHAT_FIELDS):
             if not isinstance(answer, str | None):
                 raise ValueError(f"its answer must be a string, but is {_shown(answer)}")
             if name != "instruction":
-                return value, answer, False
+                return Asked(value, answer)
             turns = _question_and_answer(record | {"output": answer or ""})
             if tokenizer.chat_template:
-                return *_chat_prompt(turns, record, tokenizer), True
-            return turns[0]["content"] + "\n\n", answer, False
+                return _chat_prompt(turns, record, tokenizer)
+            return Asked(turns[0]["content"] + "\n\n", answer)
     cells = [record[name] for name in names if name in record]
     if cells and all(cell in (None, [], "") for cell in cells):
-        return "", None, False
+        return Asked("")
     wanted = f'"{field}"' if field else '"prompt" or a list "messages"'
     raise NotTextError(f"it needs a string {wanted}: {_shown(record)}")
 
 
 def _chat_prompt(
     turns: list[Message], record: dict[str, Any], tokenizer: PreTrainedTokenizerBase
-) -> tuple[str, str | None]:
+) -> Asked:
     """A last turn of the assistant's is the answer."""
     last = turns.pop() if turns[-1]["role"] == "assistant" else None
     if not turns:
         raise ValueError("it has an answer, but no prompt")
     prompt = _chat(deepcopy(turns), record, tokenizer, to_answer=True)
+    given = [turns, record.get("system") or None, _template_options(record)]
+    chat = json.dumps(given, sort_keys=True, default=str)
     if not (last and (last["content"] or last.get("tool_calls"))):
-        return prompt, None
+        return Asked(prompt, None, chat)
     whole = _chat([*turns, last], record, tokenizer)
-    return prompt, whole.removeprefix(prompt) if whole.startswith(prompt) else last["content"]
+    answer = whole.removeprefix(prompt) if whole.startswith(prompt) else last["content"]
+    return Asked(prompt, answer, chat)
+
+
+def _template_options(record: dict[str, Any]) -> dict[str, Any]:
+    """As OpenAI's and vLLM's requests have them. Parquet fills what a row lacks with nulls."""
+    own = _parsed(record.get("chat_template_kwargs")) or {}
+    if not isinstance(own, dict):
+        raise ValueError(f'its "chat_template_kwargs" must be a JSON object, but is {_shown(own)}')
+    found = {"tools": _parsed(record.get("tools")) or None}
+    found["documents"] = _turns(record.get("documents")) or None
+    return {name: value for name, value in (found | own).items() if value is not None}
 
 
 def _shown(value: Any) -> str:
@@ -139,16 +166,13 @@ def _chat(
 ) -> str:
     if not tokenizer.chat_template:
         raise ValueError('it is a chat, but the model has no chat template: give "text"')
-    tools = _parsed(record.get("tools")) or None
+    options = _template_options(record)
+    options.update(tokenize=False, add_generation_prompt=to_answer)
     if isinstance(record.get("system"), str) and record["system"] and turns[0]["role"] != "system":
         turns = [{"role": "system", "content": record["system"]}, *turns]
 
     def rendered(messages: list[Message]) -> str:
-        return str(
-            tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=to_answer
-            )
-        )
+        return str(tokenizer.apply_chat_template(messages, **options))
 
     # A template silently leaves out what it does not know, so see where marked turns go.
     marks = [f"\ue000{number}\ue000" for number in range(len(turns))]

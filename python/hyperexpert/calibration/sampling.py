@@ -114,8 +114,8 @@ class Continuations:
         if not len(self.ids):
             return self.ids
         length, shortest = self.ids.shape[1], int(self.starts.min())
-        if self.common:
-            self._read(self.common, rows=1)
+        while self.time < self.common:
+            self._read(min(self.time + READ_AT_ONCE, self.common), rows=1)
         while self.time < shortest - 1:
             self._read(min(self.time + self.stride, shortest - 1))
         while (busy := self.ends[self.live] > self.time + 1).any():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from math import ceil
 from typing import Protocol
 
@@ -29,6 +30,7 @@ SAMPLE_LENGTH, CHAT_LENGTH = 128, 192
 CHAT_ANSWER, FACT_ANSWER, QUESTION = 128, 24, 20  # The most tokens in each.
 USUAL_CHAT, USUAL_FACT = 120, 32  # Tokens after the system prompt.
 KV_BYTES, MOST_SEQUENCES = 1 << 30, 256  # For one batch of samples.
+LEAST_GAP = 32  # Tokens between the lengths of openings that are written apart.
 
 Tensors = dict[str, Tensor]
 
@@ -36,17 +38,21 @@ Tensors = dict[str, Tensor]
 class Space(Protocol):
     """What writing needs of the pipeline's Workspace, which explains them."""
 
+    @property
+    def writing_room(self) -> int | None: ...
     def stage(self, name: str, total: float) -> AbstractContextManager[Callable[..., object]]: ...
     def cached(self, name: str, make: Callable[[], Tensors], key: object = None) -> Tensors: ...
     def by_rows(self, make: Callable[[slice], Tensor]) -> Tensor: ...
 
 
-def sequences_at_once(model: PreTrainedModel, length: int, *, on_disk: bool) -> int:
+def sequences_at_once(
+    model: PreTrainedModel, length: int, *, on_disk: bool, most_bytes: int | None = None
+) -> int:
     """Each step reads all the weights, so a larger model takes more memory to share that over: half
     of its own size or, from disk, that of two layers, which fitting one needs anyway."""
     weights = model.num_parameters() * model.dtype.itemsize
     room = max(KV_BYTES, 2 * weights // len(decoder_layers(model)) if on_disk else weights // 2)
-    return max(1, min(room // kv_bytes(model, length), MOST_SEQUENCES))
+    return max(1, min(min(room, most_bytes or room) // kv_bytes(model, length), MOST_SEQUENCES))
 
 
 class Writer:
@@ -141,7 +147,8 @@ class Writer:
         most: int,
         temperatures: tuple[float, float] = (0, 0),
     ) -> list[Example]:
-        prompts = [self._fitting(self._prompt(question)) for question in questions]
+        is_chat = bool(self.tokenizer.chat_template)
+        prompts = [self._fitting(self._prompt(own), is_chat=is_chat) for own in questions]
         style = Style(self.longest, most, temperatures, stops=self.stops)
         examples = self.continued(name, prompts, style)
         shared = self.shared_length([example.ids[: example.answer] for example in examples])
@@ -165,11 +172,14 @@ class Writer:
             raise ValueError(f"the chat template fails on a user's question: {error}") from error
         return tokenize(self.tokenizer, str(text))
 
-    def _fitting(self, prompt: list[int]) -> list[int]:
-        """With the start tokens. Where it would leave too little room, it loses its beginning."""
-        own = prompt[len(self.start) :] if prompt[: len(self.start)] == self.start else prompt
-        room = max(self.longest - CHAT_ANSWER, self.longest // 2) - len(self.start)
-        return self.start + own[len(own) - min(room, len(own)) :]
+    def _fitting(self, prompt: list[int], *, is_chat: bool = False) -> list[int]:
+        """With the start tokens, unless a chat template gave none. Where it would leave too little
+        room, it loses its beginning."""
+        has_start = prompt[: len(self.start)] == self.start
+        start = self.start if has_start or not is_chat else []
+        own = prompt[len(start) :] if has_start else prompt
+        room = max(self.longest - CHAT_ANSWER, self.longest // 2) - len(start)
+        return start + own[len(own) - min(room, len(own)) :]
 
     def continued(
         self,
@@ -188,11 +198,10 @@ class Writer:
         style = replace(
             style, length=length, banned=[*banned, *range(len(self.tokenizer), vocabulary)]
         )
-        on_disk = offload_folder(self.model) is not None
-        count = ceil(len(openings) / sequences_at_once(self.model, length, on_disk=on_disk))
-        key = openings, asdict(style), count, self.seed if any(style.temperatures) else 0
-        # Kept whole as well as in parts, because `count` depends on the memory.
-        found = self.space.cached(name, partial(self._write, name, openings, style, count), key)
+        parts = self._parts(openings, style)
+        key = openings, asdict(style), parts, self.seed if any(style.temperatures) else 0
+        # Kept whole as well as in parts, because those depend on the memory.
+        found = self.space.cached(name, partial(self._write, name, openings, style, parts), key)
         examples = []
         for row, ids in enumerate(found["ids"]):
             own, answer = ids[ids != UNWRITTEN].tolist(), 1
@@ -202,15 +211,30 @@ class Writer:
             examples.append(Example(own, answer, hidden=hidden))
         return examples
 
-    def _write(self, name: str, openings: Sequence[list[int]], style: Style, count: int) -> Tensors:
-        """In so many parts, each of openings of similar length."""
+    def _parts(self, openings: Sequence[list[int]], style: Style) -> list[int]:
+        """How many openings are written together, from the shortest to the longest. Rows advance
+        a token at a time from the shortest's end, so a gap that takes longer than an answer parts
+        them."""
+        lengths, most = sorted(map(len, openings)), style.most or style.length
+        gap, on_disk = max(most, LEAST_GAP), offload_folder(self.model) is not None
+        cuts = [at for at in range(1, len(lengths)) if lengths[at] - lengths[at - 1] > gap]
+        sizes, room = list[int](), self.space.writing_room
+        for first, end in pairwise([0, *cuts, len(lengths)]):
+            length = min(lengths[end - 1] + most, style.length)
+            at_once = sequences_at_once(self.model, length, on_disk=on_disk, most_bytes=room)
+            sizes += map(len, torch.arange(first, end).tensor_split(ceil((end - first) / at_once)))
+        return sizes
+
+    def _write(
+        self, name: str, openings: Sequence[list[int]], style: Style, sizes: list[int]
+    ) -> Tensors:
         starts = torch.tensor([len(opening) for opening in openings])
-        order, parts = starts.argsort(stable=True), []
-        with self.space.stage(f"writing text ({name.replace('_', ' ')})", count) as advance:
-            for number, rows in enumerate(order.tensor_split(count)):
-                own = [openings[row] for row in rows]
+        order, parts, done = starts.argsort(stable=True), [], 0
+        with self.space.stage(f"writing text ({name.replace('_', ' ')})", len(sizes)) as advance:
+            for number, rows in enumerate(torch.split(order, sizes)):
+                own, done = [openings[row] for row in rows], done + len(rows)
                 make = partial(self._write_part, own, style, self.seed + number, advance)
-                parts.append(self.space.cached(f"{name}_part_{number}_of_{count}", make))
+                parts.append(self.space.cached(f"{name}_part_{number}_{len(own)}_to_{done}", make))
         whole = {key: torch.cat([part[key] for part in parts])[order.argsort()] for key in parts[0]}
         return whole | {"starts": starts}
 

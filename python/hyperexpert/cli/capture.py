@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig
 
 from ..calibration.windows import start_tokens, token_sequences
 from ..distilling.capture import capture, check_unused
-from ..files import check_room, free_bytes, size_text
-from ..models.loading import load_config, load_model, load_tokenizer
+from ..files import check_room, check_utf8, free_bytes, size_text
+from ..models.loading import load_config, load_model, load_tokenizer, skeleton, stored_itemsize
 from ..models.running import running
 from ..models.source import Source, find_source
 from ..pipeline.progress import Progress
@@ -36,7 +36,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--batch", type=positive, default=8, help="sequences in a pass (%(default)s)")
     add("--dtype", choices=DTYPES, default="fp32", help="how rows are stored (%(default)s)")
     add("--compute-dtype", choices=DTYPES, help="that the model runs in (the checkpoint's)")
-    add("--stream", action="store_true", help="hold one layer at a time")
+    add("--stream", action="store_true", help="hold one layer at a time, even if all fit")
 
 
 def run(flags: Namespace) -> None:
@@ -45,17 +45,25 @@ def run(flags: Namespace) -> None:
     layers = kinds.layers_of(flags) or list(range(config.num_hidden_layers))
     for layer in layers:
         check_layer(config, layer)
+    check_utf8(flags.out)
     check_unused(flags.out, layers)
     batches = _batches(flags, source, config)
     size = len(layers) * sum(_shard_bytes(batch, config.hidden_size, dtype) for batch in batches)
     print(f"disk: {size_text(size)} needed, {size_text(free_bytes(flags.out))} free", flush=True)
     check_room(flags.out, size, "the cache", "Choose fewer --tokens or --layers, or --dtype bf16")
     with TemporaryDirectory(prefix="weights-") as scratch:
-        offload = Path(scratch) if flags.stream else None
+        offload = Path(scratch) if flags.stream or not _fits(flags, source) else None
         model = load_model(source, flags.device, offload=offload)
         with running(model, DTYPES.get(flags.compute_dtype, model.dtype)):
             capture(model, _with_progress(batches), layers, flags.out, dtype)
     print(f"wrote layers {', '.join(map(str, layers))} to {flags.out}")
+
+
+def _fits(flags: Namespace, source: Source) -> bool:
+    """Whether the weights alone do."""
+    dtype, hardware = DTYPES.get(flags.compute_dtype), kinds.hardware_of(flags, source)
+    itemsize = dtype.itemsize if dtype else stored_itemsize(source)
+    return skeleton(source).num_parameters() * itemsize < hardware.limit
 
 
 def _batches(flags: Namespace, source: Source, config: PreTrainedConfig) -> list[Tensor]:

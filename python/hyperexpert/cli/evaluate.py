@@ -19,19 +19,20 @@ from ..evaluation import comparison
 from ..evaluation.comparison import Evaluation
 from ..evaluation.damage import Probe
 from ..evaluation.variants import as_it_is, measure
-from ..files import check_room, free_bytes, layer_folders, save_text
+from ..files import check_room, free_bytes, layer_folders, readable, save_text
 from ..models.check import check_family
 from ..models.fingerprint import teacher_of
 from ..models.loading import load_config, load_model, load_tokenizer, skeleton
 from ..models.running import cast_parameters, running
 from ..models.source import Source, find_source
 from ..output.card import damage_in_words, sample_lines
-from ..output.record import Record, check_teacher, read_record
+from ..output.record import Record, check_teacher, current_record
 from ..output.report import evaluation_table, report_page
 from ..pipeline.memory import ON_DISK, MemoryPlan
 from ..pipeline.workspace import Workspace
-from ..prompts.answering import Ending, JobData, teachers_answers
+from ..prompts.answering import JobData, teachers_answers
 from ..prompts.reading import LEAST_PROMPTS, Prompts
+from ..prompts.record import Ending
 from ..runtime.modeling_hyperexpert import expert_dtype
 from . import flags as kinds
 from .flags import DTYPES, named_path, non_negative_real, positive
@@ -50,10 +51,10 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--baselines", action="store_true", help="add simpler ways to the same size")
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--report", type=named_path, metavar="FILE", help="with --baselines, DIR/report.html")
+    add("--any-teacher", action="store_true", help="accept one that DIR was not made from")
     kinds.add_layers(parser, "the experts to use")
     add = parser.add_argument_group("for a folder of experts").add_argument
     add("--whole-text", action="store_true", help="not only the last tenth, which capture leaves")
-    add("--any-teacher", action="store_true", help="accept experts made from another model")
     add("--tolerance", type=non_negative_real, default=1e-3, help="for --cache; for bf16, 0.05")
     add("--uint16-is-bf16", action="store_true", help="read 16-bit integers in .npy files as bf16")
 
@@ -62,7 +63,7 @@ def run(flags: Namespace) -> None:
     if flags.cache:
         _check_reported_errors(flags)
         return
-    record, page = read_record(flags.folder), flags.report
+    record, page = current_record(flags.folder), flags.report
     if page is None and flags.baselines and record:
         page = flags.folder / "report.html"
     if page:
@@ -100,7 +101,7 @@ def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluat
     )
     sources = [source] if experts else [source, find_source(flags.folder)]
     plan = _plan(flags, sources, documents, len(experts), scratch)
-    space = Workspace(store=plan.store(scratch))
+    space = Workspace(store=plan.store(scratch), writing_room=plan.writing)
     if plan.on_disk:
         space.progress.say(ON_DISK)
     models = [
@@ -114,7 +115,7 @@ def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluat
         splicing.check_origin(experts, None if flags.any_teacher else teacher_of(teacher))
         variants += comparison.spliced(variants[0], changes)
     else:
-        check_teacher(flags.folder, model, source, teacher)
+        check_teacher(flags.folder, model, source, teacher, any_weights=flags.any_teacher)
         variants.append(as_it_is("shrunk", model))
 
     with running(teacher, dtype), running(model, dtype):
@@ -157,8 +158,8 @@ def _chosen_experts(flags: Namespace, teacher: Source) -> dict[int, Path]:
     """Their files by layer, and none for a model folder."""
     if not layer_folders(flags.folder):
         load_config(flags.folder)
-        if flags.layers or flags.any_teacher:
-            raise ValueError(f"--layers and --any-teacher are for experts: {flags.folder} has none")
+        if flags.layers:
+            raise ValueError(f"--layers is for experts: {flags.folder} has none")
         return {}
     experts = splicing.find_experts(load_config(teacher), flags.folder)
     chosen = kinds.layers_of(flags) or list(experts)
@@ -172,7 +173,7 @@ def _documents(
 ) -> tuple[list[str], str]:
     """And what the table calls them."""
     text = kinds.text_of(flags, tokenizer, flags.tokens * (10 if last_tenth else 1))
-    names = ", ".join(path.name for path in flags.text)
+    names = ", ".join(readable(path.name) for path in flags.text)
     if names and last_tenth:
         return text.documents(text.last_tenth) or [""], f"the last tenth of {names}"
     return text.documents(), names or "the teacher's own text"
@@ -202,7 +203,7 @@ def _check_reported_errors(flags: Namespace) -> None:
             reported = result["expert"][name]
             if reported is None or not (math.isfinite(value) and math.isfinite(reported)):
                 raise ValueError(f"the {name} error of {out} is not finite")
-            rows.append([out.name, name, f"{reported:.6g}", f"{value:.6g}"])
+            rows.append([readable(out.name), name, f"{reported:.6g}", f"{value:.6g}"])
             if not math.isclose(value, reported, rel_tol=flags.tolerance):
                 differing.append(f"{name} of {out}")
     kinds.print_table(rows)

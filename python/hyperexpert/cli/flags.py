@@ -14,13 +14,14 @@ from accelerate.utils.modeling import convert_file_size_to_int
 from transformers import PreTrainedTokenizerBase
 
 from ..calibration.documents import Text, read_text
+from ..files import readable
 from ..models.loading import load_config, usable_device
 from ..models.source import Source, find_source
 from ..output.record import Record
 from ..pipeline.memory import Hardware
 from ..pipeline.progress import Progress
-from ..prompts.answering import Ending
 from ..prompts.reading import Prompts, read_prompts
+from ..prompts.record import Ending, marks_folder, seen_by
 
 T = TypeVar("T")
 
@@ -115,6 +116,14 @@ def add_job_flags(parser: ArgumentParser, without_text: str) -> None:
     add("--stop", metavar="TEXT", help="ends an answer, as the model's own stop does")
 
 
+def add_folder_flags(parser: ArgumentParser) -> None:
+    """Of one that writes a model."""
+    add = parser.add_argument
+    add("--overwrite", action="store_true", help="replace a run of other settings")
+    about = "put what the prompts begin with, and a hash of each, in the folder"
+    add("--record-prompts", action="store_true", help=about)
+
+
 def ending_of(flags: Namespace, record: Record | None = None) -> Ending:
     """By default that of the folder's job."""
     earlier = record.job.ending if record and record.job else Ending()
@@ -129,8 +138,13 @@ def prompts_of(
     if not flags.prompts:
         return None
     given = tokenizer, load_config(source), flags.text_field, Progress().say
-    seen = record.job.seen.split() if record and record.job else []
-    return replace(read_prompts(flags.prompts, *given), seen=frozenset(seen))
+    seen = seen_by(record.job if record else None)
+    if seen.marks is None:
+        Progress().say(
+            f"{marks_folder()} does not say which prompts the model was fitted on, so only the "
+            f"{seen.below:.1%} of any prompts that it cannot have seen count as held out"
+        )
+    return replace(read_prompts(flags.prompts, *given), seen=seen)
 
 
 def command_line(flags: Namespace, first: str, **changed: str) -> str:
@@ -141,7 +155,7 @@ def command_line(flags: Namespace, first: str, **changed: str) -> str:
             values = layers_of(flags) if name == "layers" else [] if value is True else value
             own = values if isinstance(values, list) else [values]
             words += [f"--{name.replace('_', '-')}", *(getattr(v, "name", str(v)) for v in own)]
-    return shlex.join([*words, "--out", "DIR"])
+    return readable(shlex.join([*words, "--out", "DIR"]))
 
 
 def text_of(
@@ -169,7 +183,8 @@ def hardware_of(flags: Namespace, source: Source) -> Hardware:
     stored = torch.float32 if device.type == "cpu" else load_config(source).dtype
     dtype = DTYPES.get(flags.compute_dtype) or stored
     gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-    return Hardware(dtype.itemsize if isinstance(dtype, torch.dtype) else 4, flags.max_memory, gpu)
+    itemsize = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
+    return Hardware(itemsize, getattr(flags, "max_memory", None), gpu)
 
 
 def options_from(kind: type[T], flags: Namespace, **others: object) -> T:

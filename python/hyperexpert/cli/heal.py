@@ -12,14 +12,14 @@ from ..healing.stages import check_memory, heal_in_stages
 from ..models.fingerprint import fingerprint
 from ..models.loading import load_config, load_model, skeleton
 from ..models.source import find_source
-from ..output.record import RECORD, Manifest, Record, check_teacher, read_json, read_record
+from ..output.record import RECORD, Manifest, Record, check_teacher, current_record, read_json
 from ..pipeline.memory import MemoryPlan
 from ..pipeline.workspace import Workspace
 from ..prompts.answering import JobData
 from ..runtime.layers import replacements
 from . import flags as kinds
 from .flags import decimal, named_path, positive
-from .inputs import short_hash
+from .inputs import short_hash, weights_hash
 from .run import Run, check_out_differs
 
 SUMMARY = "train a shrunk model towards its teacher"
@@ -37,13 +37,13 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--lr", type=float, help="the peak rate over each tensor's RMS (0.001; a job's varies)")
     add("--batch", type=positive, help="tokens in a step, over all processes (1024)")
     add("--seed", type=decimal, help="for the text and its order (0)")
-    add("--overwrite", action="store_true", help="replace a run of other settings")
+    kinds.add_folder_flags(parser)
 
 
 def run(flags: Namespace) -> None:
     folder = flags.folder
     load_config(source := find_source(folder))
-    if not (record := read_record(folder)):
+    if not (record := current_record(folder)):
         raise ValueError(f"{folder} was not written by hyperexpert shrink: it has no {RECORD}")
     options, origin = _options(flags, record), kinds.teacher_source(flags, record)
     check_out_differs(flags, model=source, teacher=origin)
@@ -52,16 +52,16 @@ def run(flags: Namespace) -> None:
     with Run(flags, source, asdict(options) | {"input": short_hash([given])}) as work:
         work.read_inputs(options.tokens, record)
         layers, hardware = [x.layer for x in record.layers], kinds.hardware_of(flags, origin)
-        check_memory(skeleton(origin), layers, record.kept(), hardware)
-        model = work.load(MemoryPlan(on_disk=False, activations=0))
+        spare = check_memory(skeleton(origin), layers, record.kept(), hardware)
+        model = work.load(MemoryPlan(on_disk=False, activations=0, writing=spare))
         teacher = load_model(origin, work.device)
         check_teacher(folder, model, origin, teacher)
-        if space := work.begin(weights=fingerprint(model)):
+        if space := work.begin(weights=fingerprint(model), teachers_weights=weights_hash(teacher)):
             job = work.ask_teacher(teacher, space)
             command = kinds.command_line(flags, "DIR", teacher=record.model)
             record = replace(record, commands=[*record.commands, command])
             if job:
-                record = replace(record, job=job.record.after(record.job))
+                record = replace(record, job=job.record)
             work.finish(model, healed(work, space, model, teacher, record, options, job))
 
 
@@ -90,7 +90,15 @@ def healed(
 ) -> Record:
     """Heals the model, and returns the record with that added."""
     inputs = work.inputs
-    rounds = Rounds(teacher, inputs.tokenizer, inputs.documents, options, len(record.healing), job)
+    rounds = Rounds(
+        teacher,
+        inputs.tokenizer,
+        inputs.documents,
+        options,
+        len(record.healing),
+        job,
+        space.writing_room,
+    )
     # A portable model's blocks are stock, so only its record knows which were shrunk.
     layers = list(replacements(model)) or [x.layer for x in record.layers if x.student != x.teacher]
     healing = heal_in_stages(model, layers, rounds, space, work.compute_dtype)

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ..engine.kernels import bf16_products
 from ..evaluation.variants import Row, Variant, as_it_is, measure, with_rounding
-from ..models.loading import load_config, load_model, skeleton
+from ..models.loading import load_config, load_model, skeleton, stored_itemsize
 from ..models.running import working
 from ..models.source import find_source
 from ..pipeline.memory import ON_DISK
@@ -75,7 +75,9 @@ def _plan(flags: Namespace, scratch: Path) -> Plan:
     _, heal = tokens_of(flags, shapes, options)
     inputs = Inputs(flags, source, flags.tokens or 0)
     plans = {
-        keep: plan_shrinking(shapes, replace(options, keep=keep), hardware, scratch)
+        keep: plan_shrinking(
+            shapes, replace(options, keep=keep), hardware, scratch, stored_itemsize(source)
+        )
         for keep in KEEPS
     }
     memory, start = plans[KEEPS[0]], time.perf_counter()
@@ -84,7 +86,7 @@ def _plan(flags: Namespace, scratch: Path) -> Plan:
     )
     inputs.note_weights(model)
     loading, teacher, dtype = time.perf_counter() - start, as_it_is("teacher", model), model.dtype
-    space = Workspace(store=memory.store(scratch))
+    space = Workspace(store=memory.store(scratch), writing_room=memory.writing)
     space = replace(space, user_cache=None if flags.no_cache else inputs.user_cache(model))
     if memory.on_disk:
         space.progress.say(ON_DISK)

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..evaluation.damage import Probe
+from ..files import check_room
 from ..models.loading import load_model, usable_device
 from ..models.running import running, working
 from ..models.source import Source
@@ -24,8 +25,12 @@ from ..pipeline.progress import Progress
 from ..pipeline.ranks import ALONE, all_ranks, process_group
 from ..pipeline.workspace import Workspace
 from ..prompts.answering import JobData
+from ..prompts.record import JobRecord, keep_marks
+from ..runtime.staging import staging
 from .flags import DTYPES
 from .inputs import Inputs
+
+MOST_NAMED = 30
 
 
 class Run(ExitStack):
@@ -36,6 +41,7 @@ class Run(ExitStack):
         super().__init__()
         self.flags, self.source, self.compute_dtype = flags, source, DTYPES.get(flags.compute_dtype)
         self.settings = settings | {"compute_dtype": self.compute_dtype and str(self.compute_dtype)}
+        self.settings["record_prompts"] = flags.record_prompts or None
         self.probe: Probe | None = None
 
     def read_inputs(self, tokens: int, record: Record | None = None) -> Inputs:
@@ -45,7 +51,8 @@ class Run(ExitStack):
         self.output = Output(flags.out, self.ranks, overwrite=flags.overwrite)
         self.progress = Progress(quiet=not self.ranks.is_first)
         self.output.check(self.settings)
-        self.inputs = Inputs(flags, self.source, tokens, record)
+        date = self.output.earlier("date", self.settings)
+        self.inputs = Inputs(flags, self.source, tokens, record, date)
         self.output.check(self.settings | self.inputs.settings)
         return self.inputs
 
@@ -59,6 +66,8 @@ class Run(ExitStack):
         if plan.on_disk:
             self.progress.say(ON_DISK)
         model = self._load(self.source)
+        if plan.on_disk and self.ranks.is_first:  # Converted layers may have taken the room.
+            check_room(self.scratch, plan.disk, "the job")
         self.inputs.note_weights(model)
         return model
 
@@ -78,7 +87,8 @@ class Run(ExitStack):
         if self.output.begin(self.settings):
             self.progress.say(f"resuming the run in {self.output.folder}")
         store = self.plan.store(self.scratch)
-        return Workspace(self.progress, store, self.ranks, self.output.work / KEPT)
+        kept, room = self.output.work / KEPT, self.plan.writing
+        return Workspace(self.progress, store, self.ranks, kept, writing_room=room)
 
     def ask_teacher(self, teacher: PreTrainedModel, space: Workspace) -> JobData | None:
         """For a job's answers, and for what the result will be compared with. From disk, the
@@ -101,13 +111,44 @@ class Run(ExitStack):
             ):
                 record = replace(record, damage=probe.damage(model))
         record = replace(record, bytes=sum(parameter.nbytes for parameter in model.parameters()))
-        staged, measured = self.scratch / "model", behaviour_of(model, self.compute_dtype)
-        staged.mkdir()
-        write_folder(model, record, self.source, self.inputs.other_files, staged)
-        release_memory(model)
-        check_read_back(staged, measured, self._load, self.compute_dtype)
-        self.output.publish(staged, record)
+        measured = behaviour_of(model, self.compute_dtype)
+        if record.job:
+            record = replace(record, job=self._published(record.job))
+        with staging(self.output.folder) as staged:
+            write_folder(model, record, self.source, self.inputs.other_files, staged)
+            release_memory(model)
+            check_read_back(staged, measured, self._load, self.compute_dtype)
+            edited = self.output.publish(staged, record)
+        for name, kept in edited.items():
+            self.progress.say(f"{name} had been edited, so it is kept as {kept}")
+        self._name_what_is_not_copied()
         self._report()
+
+    def _published(self, job: JobRecord) -> JobRecord:
+        if self.flags.record_prompts:
+            return job
+        try:
+            keep_marks(job)
+        except OSError as error:
+            self.progress.say(f"cannot note which prompts were fitted on: {error}")
+        return replace(job, beginning="", seen="")
+
+    def _name_what_is_not_copied(self) -> None:
+        source, out = self.source, self.output.folder.resolve()
+        left = [
+            str(path)
+            for path in self.inputs.left_behind
+            if not ((out / path).exists() or (source.folder / path).resolve() == out)
+        ]
+        if left:
+            more = f" and {len(left) - MOST_NAMED:,} more" if len(left) > MOST_NAMED else ""
+            names = ", ".join(left[:MOST_NAMED]) + more
+            self.progress.say(f"left in {source}, as no part of the model: {names}")
+        if source.is_partial:
+            self.progress.say(
+                f"the hub is out of reach, so files of {source} that are not in its cache, such as "
+                "the licence, were not copied"
+            )
 
     def _report(self) -> None:
         if self.ranks.is_first and (record := read_record(self.output.folder)):

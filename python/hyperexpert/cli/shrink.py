@@ -6,17 +6,17 @@ from functools import partial
 
 from transformers import PreTrainedModel
 
-from ..files import size_text
+from ..files import check_room, readable, size_text
 from ..healing.options import JOB_TOKENS_FACTOR, HealOptions, job_rate
 from ..healing.rounds import Rounds
-from ..healing.stages import check_memory
-from ..models.fingerprint import ends_fingerprint, fingerprint
-from ..models.loading import load_config, load_model, skeleton
+from ..healing.stages import check_memory, checkpoint_bytes
+from ..models.fingerprint import ends_fingerprint, fingerprint, order_fingerprint
+from ..models.loading import load_config, load_model, skeleton, stored_itemsize
 from ..models.running import working
 from ..models.source import Source, find_source
 from ..output.record import Record
 from ..pipeline.memory import ON_DISK, MemoryPlan
-from ..pipeline.options import LEAST_TOKENS
+from ..pipeline.options import LEAST_TOKENS, MOST_TOKENS
 from ..shrinking.duration import Duration, Effort, duration_text, product_rate
 from ..shrinking.memory import plan_shrinking
 from ..shrinking.method import shrink_model, tokens_for
@@ -37,7 +37,7 @@ def add_flags(parser: ArgumentParser) -> None:
     size("--max-kl", type=float, metavar="NATS", help="the smallest model within this held-out KL")
     add("--portable", action="store_true", help="a stock checkpoint: even widths, no generator")
     add("--generator", type=float, metavar="SHARE", help="of each layer (what it earns)")
-    add("--overwrite", action="store_true", help="replace a run of other settings")
+    kinds.add_folder_flags(parser)
     add_method_flags(parser)
 
 
@@ -61,6 +61,8 @@ def tokens_of(flags: Namespace, shapes: PreTrainedModel, options: Options) -> tu
     """To fit on, and to heal on."""
     if flags.heal and flags.heal < LEAST_TOKENS:
         raise ValueError(f"--heal must be at least {LEAST_TOKENS}, or 0, but is {flags.heal}")
+    if flags.heal and flags.heal > MOST_TOKENS:
+        raise ValueError(f"--heal must be at most {MOST_TOKENS:,}, but is {flags.heal:,}")
     tokens = tokens_for(shapes, options, has_text=bool(flags.text), has_job=bool(flags.prompts))
     default = JOB_TOKENS_FACTOR * tokens if flags.prompts else 0
     return tokens, default if flags.heal is None else flags.heal
@@ -86,7 +88,7 @@ def run(flags: Namespace) -> None:
         healing = HealOptions(heal or LEAST_TOKENS, options.own_share, lr=rate, seed=options.seed)
         if heal and inputs.documents and not (options.own_share or flags.prompts):
             Rounds(model, inputs.tokenizer, inputs.documents, healing, 0).held_out()  # Enough text?
-        before = model.num_parameters(), _bytes(model)
+        before, order = (model.num_parameters(), _bytes(model)), order_fingerprint(model)
         with working(model, work.compute_dtype):
             effort, keep = Effort(shapes, options), options.keep or 0.75
             duration = effort.duration(
@@ -96,13 +98,16 @@ def run(flags: Namespace) -> None:
             job = work.ask_teacher(model, space)
         given = inputs.tokenizer, inputs.documents, options, space, work.compute_dtype, job
         done = shrink_model(model, *given)
-        name = source.name if source.commit else source.folder.resolve().name  # Not its path.
+        name = (
+            source.name if source.commit else readable(source.folder.resolve().name)
+        )  # Not its path.
         record = Record(
             **vars(done),
             model=name,
             on_hub=source.commit is not None,
             commit=source.commit,
             teacher_ends=ends_fingerprint(model),
+            teacher_order=order,
             teacher_parameters=before[0],
             teacher_bytes=before[1],
             parameters=model.num_parameters(),
@@ -142,9 +147,12 @@ def _plan(
 ) -> MemoryPlan:
     hardware = kinds.hardware_of(flags, source)
     check_shrinkable(shapes, options)
-    plan = plan_shrinking(shapes, options, hardware, flags.out)
+    plan = plan_shrinking(shapes, options, hardware, flags.out, stored_itemsize(source))
     if heal and plan.on_disk:
         raise ValueError(f"{ON_DISK}, but healing needs it whole: give --heal 0")
     if heal:
-        check_memory(shapes, options.layers or (), options.keep or 1, hardware)
+        layers, keep = options.layers or (), options.keep or 1
+        spare = check_memory(shapes, layers, keep, hardware)
+        check_room(flags.out, plan.disk + checkpoint_bytes(shapes, layers, keep), "the job")
+        plan = replace(plan, writing=min(spare, plan.writing or spare))
     return plan

@@ -5,17 +5,19 @@ model = splice(AutoModelForCausalLM.from_pretrained(name), "experts")
 
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..models.fingerprint import teacher_of
 from ..runtime.families import check_layer, decoder_layers, family_of
-from ..runtime.hyper_expert import load_expert
+from ..runtime.hyper_expert import check_finite, load_expert
 from ..runtime.layers import replace_block
 from ..runtime.modeling_hyperexpert import ExpertChange, expert_dtype, make_saveable
 from .runs import EXPERT, finished_layers
 
 
+@torch.inference_mode(False)
 def splice(
     model: PreTrainedModel, experts_dir: str | Path, *, any_teacher: bool = False
 ) -> PreTrainedModel:
@@ -47,9 +49,7 @@ def find_experts(config: PreTrainedConfig, experts_dir: str | Path) -> dict[int,
         expert = load_expert(path)
         if expert.d != width:
             raise ValueError(f"{path} has d = {expert.d}, but the model's width is {width}")
-        for name, tensor in expert.state_dict().items():
-            if not tensor.isfinite().all():
-                raise ValueError(f"{path} has a value in {name} that is not finite")
+        check_finite(expert.state_dict(), str(path))
         if (origin := _metadata(path).get("layer", str(layer))) != str(layer):
             raise ValueError(f"{path} was trained for layer {origin}, not for layer {layer}")
     return paths

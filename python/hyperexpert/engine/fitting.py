@@ -80,6 +80,7 @@ def engine_for(device: torch.device) -> Engine:
     return Engine(device, module.Gram, module.cache_of, module.Layer, "", module.release_memory)
 
 
+@torch.inference_mode(False)
 def distill(
     x: Tensor | Array,
     y: Tensor | Array,

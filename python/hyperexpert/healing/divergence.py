@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from math import ceil
 from typing import Any
 
@@ -58,7 +59,7 @@ class _ExpertsUnbound(TorchFunctionMode):
 
 
 class Divergence:
-    """Summed over a batch's scored positions. The teacher reads each prefix once for all."""
+    """Summed over the batches' scored positions. The teacher reads each prefix once for all."""
 
     def __init__(self, student: PreTrainedModel, teacher: PreTrainedModel) -> None:
         self.student, self.teacher, self.teachers_caches = student, teacher, PrefixCaches(teacher)
@@ -71,25 +72,37 @@ class Divergence:
         return Batch([replace(e, hidden=t) for e, t in zip(batch.examples, targets, strict=True)])
 
     @torch.no_grad()
-    def value(self, batch: Batch) -> float:
-        sums = []
-        for _, logits, targets in self._chunks(batch, self._own_hidden(batch)):
-            wanted = targets.log_softmax(-1)
-            sums.append((wanted - logits.log_softmax(-1)).mul_(wanted.exp_()).sum())
-        return float(sum(torch.stack(sums).tolist()))  # On the host: MPS has no float64.
+    def value(self, *batches: Batch) -> float:
+        sums, caches = list[float](), PrefixCaches(self.student)
+        for batch in batches:
+            for _, logits, targets in self._chunks(batch, _last_hidden(caches, batch)):
+                wanted = targets.log_softmax(-1)
+                sums.append(float((wanted - logits.log_softmax(-1)).mul_(wanted.exp_()).sum()))
+        return sum(sums)  # On the host: MPS has no float64.
 
     @torch.enable_grad()
-    def add_gradient(self, batch: Batch) -> None:
-        """To the parameters that require one. At the logits, it is softmax minus softmax."""
+    def add_gradient(self, *batches: Batch) -> None:
+        """To the parameters that require one. At the logits, it is softmax minus softmax. The
+        student reads a prefix once, and its gradient is summed at the keys and values."""
+        for prefix, own in groupby(batches, lambda batch: batch.prefix):
+            caches = PrefixCaches(self.student)
+            if prefix:
+                with _ExpertsUnbound():
+                    _last_hidden(caches, Prefix(prefix))
+            cuts = caches.cut()
+            for batch in own:
+                self._add_gradient(caches, batch)
+            if reached := [(tensor, leaf.grad) for tensor, leaf in cuts if leaf.grad is not None]:
+                tensors, gradients = zip(*reached, strict=True)
+                torch.autograd.backward(tensors, gradients)
+
+    def _add_gradient(self, caches: PrefixCaches, batch: Batch) -> None:
         with _ExpertsUnbound():
-            hidden, gradients = self._own_hidden(batch), list[Tensor]()
+            hidden, gradients = _last_hidden(caches, batch), list[Tensor]()
         for own, logits, targets in self._chunks(batch, hidden):
             difference = logits.detach().softmax(-1).sub_(targets.softmax(-1))
             gradients += torch.autograd.grad(logits, own, difference)
         torch.autograd.backward(hidden, torch.cat(gradients))
-
-    def _own_hidden(self, batch: Batch) -> Tensor:
-        return _last_hidden(PrefixCaches(self.student), batch)
 
     def _chunks(self, batch: Batch, hidden: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """A part of the student's hidden states, its logits, and the teacher's."""

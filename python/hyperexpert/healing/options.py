@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..pipeline.options import OWN_SHARE, check_options, text_limits
+from ..pipeline.options import MOST_TOKENS, OWN_SHARE, check_options, text_limits
 
 JOB_TOKENS_FACTOR = 4  # With prompts, the default tokens are so many times those fitted on.
 JOB_RATE, TOKENS_FOR_JOB_RATE = 0.005, 1 << 17
@@ -31,6 +31,8 @@ class HealOptions:
             batch=(self.batch > 0, "above 0"),
             **text_limits(self.tokens, self.own_share, self.seed),
         )
+        most = MOST_TOKENS // self.tokens
+        check_options(self, passes=(self.passes <= most, f"at most {most} for so many tokens"))
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,10 @@ class Rounds:
         options: HealOptions,
         earlier_healings: int,
         job: JobData | None = None,
+        writing_room: int | None = None,
     ) -> None:
         self.teacher, self.tokenizer, self.options, self.job = teacher, tokenizer, options, job
+        self.writing_room = writing_room
         self.key = f"{options.seed} {earlier_healings}"
         self.documents, self.kept_back = split_last_tenth(without_duplicates(documents))
         self.tokens = options.tokens
@@ -102,5 +104,5 @@ class Rounds:
 
     def _writer(self, name: str, *, keep_hidden: bool) -> Writer:
         seed = FIRST_SEED + random.Random(f"{self.key} {name}").getrandbits(60)
-        space = Workspace(Progress(quiet=True))
+        space = Workspace(Progress(quiet=True), writing_room=self.writing_room)
         return Writer(self.teacher, self.tokenizer, seed, space, keep_hidden=keep_hidden)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -12,10 +11,10 @@ from ..calibration.examples import Example, as_tensors, count_scored, count_toke
 from ..files import check_room, size_text
 from ..models.running import working
 from ..models.weights import count_values, read_block
-from ..pipeline.memory import Hardware
+from ..pipeline.memory import Hardware, writing_room
+from ..pipeline.pieces import load_piece, save_piece
 from ..pipeline.ranks import all_ranks
 from ..pipeline.workspace import Workspace
-from ..runtime.hyper_expert import save_tensors
 from .options import HealRecord
 from .rounds import Rounds
 from .training import healing
@@ -25,8 +24,8 @@ TRAINING_BYTES = 14  # For each trained value: its gradient, two moments, and th
 
 def check_memory(
     teacher: PreTrainedModel, layers: Sequence[int], keep: float, hardware: Hardware
-) -> None:
-    """The teacher may be on the meta device."""
+) -> int:
+    """Returns the bytes that are left for writing text. The teacher may be on the meta device."""
     in_blocks = sum(count_values(read_block(teacher, index)) for index in layers)
     both = 2 * teacher.num_parameters() - (1 - keep) * in_blocks
     needed = hardware.itemsize * both + TRAINING_BYTES * keep * in_blocks
@@ -35,6 +34,12 @@ def check_memory(
             f"healing holds both models, and needs over {size_text(needed)} of {hardware.name}, "
             f"but there is {size_text(hardware.limit)}"
         )
+    return writing_room(hardware, int(needed))
+
+
+def checkpoint_bytes(teacher: PreTrainedModel, layers: Sequence[int], keep: float) -> int:
+    """For two at once, each with a master, two moments and the best so far of every value."""
+    return int(2 * 16 * keep * sum(count_values(read_block(teacher, index)) for index in layers))
 
 
 def heal_in_stages(
@@ -65,7 +70,7 @@ def heal_in_stages(
                     history[stage, 0], history[stage, 1] = count_tokens(examples), healer.review()
                     state = healer.state() | {"history": history.nan_to_num(-1, -1)}
                     if all_ranks().is_first and all(t.isfinite().all() for t in state.values()):
-                        save_tensors(checkpoint, state, {"format": "pt"})
+                        save_piece(checkpoint, state)
                     progress.say(
                         f"stage {stage + 1} of {stages}: held-out KL {history[stage, 1]:.4f}, "
                         f"from {healer.result().before:.4f}"
@@ -90,8 +95,7 @@ def _restore(state: dict[str, Tensor], checkpoint: Path, model: PreTrainedModel)
         copies = 1 if checkpoint.exists() else 2
         sizes = [sum(t.nbytes for t in group) for group in (state.values(), model.parameters())]
         check_room(checkpoint.parent, copies * sizes[0] + sizes[1], "healing")
-        if checkpoint.exists():
-            with safe_open(checkpoint, "pt") as saved:
-                for name, tensor in state.items():
-                    tensor.copy_(saved.get_tensor(name))
+        if saved := load_piece(checkpoint):
+            for name, tensor in state.items():
+                tensor.copy_(saved[0][name])
     all_ranks().copy_from_first(state.values())

@@ -11,9 +11,11 @@ from transformers import PreTrainedModel
 
 from ..calibration.examples import Batch, Example, batched, count_scored, plain_examples
 from ..engine.kernels import bf16_products
+from ..models.loading import check_not_inference
 from ..models.offloading import offload_folder
 from ..models.running import compute_dtype_for, running
 from ..models.weights import read_block
+from ..pipeline.options import layer_numbers
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import all_ranks
 from ..runtime.families import decoder_layers
@@ -34,6 +36,7 @@ class Healed:
     after: float
 
 
+@torch.inference_mode(False)
 def heal(
     student: PreTrainedModel,
     teacher: PreTrainedModel,
@@ -53,7 +56,7 @@ def heal(
     group, every process passes the same batches, and takes its share of each one's sequences.
     """
     HealOptions(lr=lr)
-    if not batches or reviews < 1:
+    if not len(batches) or reviews < 1:
         raise ValueError(f"healing needs batches and reviews, but has {len(batches)} and {reviews}")
     progress, size = Progress(quiet=quiet), math.ceil(len(batches) / reviews)
     with (
@@ -119,8 +122,7 @@ class Healer:
         """`done` is the share of the run that is over. Gradients are sums, not means, so that a
         token weighs the same in a short batch."""
         self._use(self.masters)
-        for batch in self._share(examples):
-            self.kl.add_gradient(batch)
+        self.kl.add_gradient(*self._share(examples))
         gradients = [(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters]
         gradients = [gradient.float().contiguous() for gradient in gradients]
         all_ranks().add_up(gradients)
@@ -163,7 +165,7 @@ class Healer:
     @bf16_products(False)
     def _measure(self, values: Sequence[Tensor]) -> float:
         self._use(values)
-        own = sum(map(self.kl.value, self.held_out))
+        own = self.kl.value(*self.held_out)
         return max(sum(all_ranks().from_each(own)), 0) / self.held_out_tokens
 
 
@@ -179,7 +181,8 @@ def healing(
     """However this ends, the student has its best values, and all else as it was."""
     if offload_folder(student) or offload_folder(teacher):
         raise ValueError("healing needs both models in memory, but one's layers are on disk")
-    chosen = replacements(student) if layers is None else layers
+    check_not_inference(student)
+    chosen = replacements(student) if layers is None else layer_numbers(layers)
     rates = {p: lr * unit for index in chosen for p, unit in _trained(student, index)}
     if not rates:
         raise ValueError("the model has no replaced blocks to heal: name a portable one's layers")

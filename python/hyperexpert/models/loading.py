@@ -8,25 +8,29 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import safe_open
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.activations import ACT2CLS
+from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..runtime.families import decoder_layers, family_of
+from .. import _engine
+from ..files import check_room, size_text
+from ..runtime.families import decoder_layers, family_of, layers_path
 from ..runtime.modeling_hyperexpert import (
     ShrunkForCausalLM,
     check_complete,
     is_shrunk,
     stored_names,
 )
-from .offloading import device_map, layers_path, take_over_layers
+from .checkpoint import Stored, stored_tensors
+from .offloading import device_map, leave_layers_stored, take_over_layers
 from .source import MERGE, Source, find_source
 
 Name = str | Path | Source
@@ -89,6 +93,12 @@ def load_config(name: Name) -> PreTrainedConfig:
     return config
 
 
+def stored_itemsize(source: Source) -> int:
+    """Of a weight, as the config says, or else at most."""
+    dtype = _whole_config(source).dtype
+    return dtype.itemsize if isinstance(dtype, torch.dtype) else 4
+
+
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
@@ -103,12 +113,21 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
 
 def check_plain_weights(model: PreTrainedModel) -> None:
     """For a model that the user has loaded."""
+    check_not_inference(model)
     if getattr(model, "peft_config", None):
         raise ValueError(f"the model has an adapter, such as a LoRA: {MERGE}")
     if _quantizations(model.config) or any(p.itemsize < 2 for p in model.parameters()):
         raise ValueError(
             f"the model is quantized. hyperexpert.load_model unpacks {' and '.join(UNPACKED)}; "
             f"otherwise {USE_THE_ORIGINAL}"
+        )
+
+
+def check_not_inference(model: PreTrainedModel) -> None:
+    if any(parameter.is_inference() for parameter in model.parameters()):
+        raise ValueError(
+            "the model was made under torch.inference_mode(), so no gradient can pass through it: "
+            "load it outside of that"
         )
 
 
@@ -148,15 +167,23 @@ def load_model(
         entry["dequantize"] = True
     loader: Any = ShrunkForCausalLM if is_shrunk(config) else _model_class(config)
     options = {"config": config, "dtype": dtype, "output_loading_info": True}
-    if offload:
-        options |= {"device_map": device_map(shapes, target), "offload_folder": offload}
     try:
-        if offload and (weights := _weights_to_convert(source, shapes)):
-            loaded = loader.from_pretrained(None, state_dict=weights, **options)
-        else:
-            loaded = loader.from_pretrained(
-                source.name, revision=source.commit or "main", **options
-            )
+        weights = _weights_by_range(source, target, offloads=bool(offload))
+        in_place = bool(offload) and _layers_lie_as_needed(weights, shapes)
+        if weights:
+            options |= _options_for(source, config, weights, dtype)
+        if in_place:
+            options["state_dict"] |= _stand_ins(shapes, weights, options["dtype"])
+        elif offload:
+            values = sum(parameter.numel() for parameter in decoder_layers(shapes).parameters())
+            size = values * options["dtype"].itemsize if weights else 0
+            check_room(Path(offload), size, f"converting the layers of {source}")
+            options |= {"device_map": device_map(shapes, target), "offload_folder": offload}
+        elif weights:
+            options["device_map"] = {"": target}
+        loaded = loader.from_pretrained(
+            None if weights else source.name, revision=source.commit or "main", **options
+        )
     except (KeyError, UnpicklingError) as error:
         raise ValueError(
             f"the weights of {source}, or their index, are damaged: {error}"
@@ -166,20 +193,57 @@ def load_model(
     _check_unused(source, model, loaded[1]["unexpected_keys"])
     model.config.output_router_logits = False  # Their loss is for training.
     module: torch.nn.Module = model
-    if offload:
+    if offload and in_place:
+        Path(offload).mkdir(parents=True, exist_ok=True)
+        leave_layers_stored(model, weights, Path(offload), target)
+    elif offload:
         take_over_layers(model, shapes, Path(offload), target)
     (module if offload else module.to(target)).eval()
     return model
 
 
-def _weights_to_convert(source: Source, shapes: PreTrainedModel) -> dict[str, Any]:
-    """The checkpoint's tensors, each read when it is asked for, unless its layers can be used as
-    they lie. transformers would map the files, and keep all that it converts resident."""
-    files = [safe_open(path, "pt", backend="pread") for path in source.safetensors()]
-    weights = {key: file.get_slice(key) for file in files for key in file.offset_keys()}
+def _weights_by_range(source: Source, target: torch.device, *, offloads: bool) -> dict[str, Stored]:
+    """The checkpoint's tensors, unless transformers may read it, which maps each shard whole."""
+    shards = source.safetensors()
+    largest = max((path.stat().st_size for path in shards), default=0)
+    if not offloads and largest < _engine.total_memory():
+        return {}
+    if not offloads and target.type == "cpu":
+        raise ValueError(
+            f"{source} has a shard of {size_text(largest)}, and there is "
+            f"{size_text(_engine.total_memory())} of memory: its layers must be offloaded"
+        )
+    return stored_tensors(shards)
+
+
+def _options_for(
+    source: Source, config: Any, weights: dict[str, Stored], dtype: torch.dtype | str
+) -> dict[str, Any]:
+    """What transformers would have found in the folder, had it been given that."""
+    if dtype == "auto":
+        plain = (own.dtype for own in weights.values() if own.dtype.itemsize > 1)
+        dtype = config.dtype or next((own for own in plain if own.is_floating_point), "float32")
+    found = {"dtype": getattr(torch, dtype) if isinstance(dtype, str) else dtype}
+    if (source.folder / GENERATION_CONFIG_NAME).exists():
+        found["generation_config"] = GenerationConfig.from_pretrained(source.folder)
+    return found | {"state_dict": dict(weights)}
+
+
+def _layers_lie_as_needed(weights: dict[str, Stored], shapes: PreTrainedModel) -> bool:
+    """Whether transformers would neither rename nor convert any tensor of the decoder layers."""
     with stored_names(shapes):
-        differing = weights.keys() ^ shapes.state_dict().keys()
-    return weights if any(key.startswith(layers_path(shapes)) for key in differing) else {}
+        needed = {(name, tensor.shape) for name, tensor in shapes.state_dict().items()}
+    differing = needed ^ {(name, own.shape) for name, own in weights.items()}
+    return not any(name.startswith(layers_path(shapes)) for name, _ in differing)
+
+
+def _stand_ins(
+    shapes: PreTrainedModel, weights: dict[str, Stored], dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    """For the layers' parameters. They take no memory."""
+    with stored_names(shapes):
+        names = [name for name, _ in decoder_layers(shapes).named_parameters(layers_path(shapes))]
+    return {name: torch.zeros((), dtype=dtype).expand(weights[name].shape) for name in names}
 
 
 def _check_unused(source: Source, model: PreTrainedModel, unused: Iterable[str]) -> None:

@@ -17,8 +17,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..runtime.families import decoder_layers
+from ..runtime.families import decoder_layers, layers_path
 from ..runtime.layers import set_attributes
+from ..runtime.modeling_hyperexpert import stored_names
+from .checkpoint import Stored
 
 Spare = dict[tuple[str, torch.Size, torch.dtype], Tensor]  # Memory to fill again.
 
@@ -34,7 +36,7 @@ class Offloaded(nn.Parameter):
 def _placeholder(
     like: Tensor, read: Callable[[], Tensor], folder: Path, place: torch.device
 ) -> Offloaded:
-    parameter = Offloaded(torch.empty_like(like, device="meta"), requires_grad=False)
+    parameter = Offloaded(like.new_empty(like.shape, device="meta"), requires_grad=False)
     parameter.read, parameter.folder, parameter.place = read, folder, place
     return parameter
 
@@ -115,11 +117,6 @@ class _LayerInUse:
         self.spare = {}
 
 
-def layers_path(model: PreTrainedModel) -> str:
-    layers = decoder_layers(model)
-    return str(next(path for path, module in model.named_modules() if module is layers))
-
-
 def device_map(model: PreTrainedModel, device: torch.device) -> dict[str, str | torch.device]:
     """accelerate wants entries that do not overlap: the layers, and all that branches off above."""
     path = layers_path(model)
@@ -138,7 +135,7 @@ def take_over_layers(
 ) -> None:
     """For a model loaded with that device map. It gets the skeleton's layers, which read their
     weights through those that accelerate manages."""
-    managed, layers, in_use = decoder_layers(model), decoder_layers(skeleton), _LayerInUse()
+    managed, layers = decoder_layers(model), decoder_layers(skeleton)
     for name, like in managed.named_parameters():
         read = partial(_read_managed, managed, name)
         set_attributes(layers, {name: _placeholder(like, read, folder, device)})
@@ -147,7 +144,27 @@ def take_over_layers(
         if getattr(module, "config", None) is skeleton.config.get_text_config():
             set_attributes(module, {"config": model.config.get_text_config()})
     set_attributes(model, {layers_path(model): layers})
-    for layer in layers:
+    _read_on_demand(model)
+
+
+def leave_layers_stored(
+    model: PreTrainedModel, weights: dict[str, Stored], folder: Path, device: torch.device
+) -> None:
+    """The layers' parameters are dropped, and from now on read from where they lie."""
+    with stored_names(model):
+        for name, like in list(decoder_layers(model).named_parameters(layers_path(model))):
+            read = partial(weights[name].read, like.dtype)
+            set_attributes(model, {name: _placeholder(like, read, folder, device)})
+    for parameter in model.parameters():
+        if not isinstance(parameter, Offloaded):
+            parameter.data = parameter.data.to(device)
+    set_attributes(model, {name: buffer.to(device) for name, buffer in model.named_buffers()})
+    _read_on_demand(model)
+
+
+def _read_on_demand(model: PreTrainedModel) -> None:
+    in_use = _LayerInUse()
+    for layer in decoder_layers(model):
         layer.register_forward_pre_hook(in_use.before_layer)
     model.register_forward_hook(in_use.after_model, always_call=True)
 

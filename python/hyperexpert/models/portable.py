@@ -75,6 +75,7 @@ def portable_twin(
     return stock, sizes
 
 
+@torch.inference_mode(False)
 def make_portable(model: PreTrainedModel, blocks: dict[int, Block]) -> PreTrainedModel:
     """Puts the blocks in stock layers of their sizes, in place, and changes the config to match.
 

@@ -1,15 +1,16 @@
 """Where a model's files are: in a folder, or at one commit of a repository on the hub."""
 
 import json
-import os
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ..files import check_finished
+from .. import _engine
+from ..files import check_finished, check_utf8
 
 SUFFIXES = "safetensors index.json pt pth ckpt gguf h5 msgpack npz onnx onnx?data ot tflite mlmodel"
 WEIGHTS = [f"*.{suffix}" for suffix in SUFFIXES.split()] + ["*.mlpackage/*"]
@@ -22,6 +23,7 @@ class Source:
     name: str  # As the user gave it.
     folder: Path  # It has all files but, for a model on the hub, perhaps the weights.
     commit: str | None = None
+    is_partial: bool = False  # The hub is out of reach, and its cache lacks some of the files.
 
     def __str__(self) -> str:
         return self.name
@@ -29,27 +31,26 @@ class Source:
     def safetensors(self) -> list[Path]:
         """The files that transformers would load. Older ones may lie beside them."""
         if self.commit:
-            snapshot_download(self.name, revision=self.commit, allow_patterns="model*.safetensors*")
+            _snapshot(self.name, self.commit, allow_patterns="model*.safetensors*")
         single, index = self.folder / SAFE_WEIGHTS_NAME, self.folder / SAFE_WEIGHTS_INDEX_NAME
         if single.exists() or not index.exists():
             return [single] if single.exists() else []
         shards = json.loads(index.read_bytes())["weight_map"].values()
-        return [self.folder / name for name in set(shards)]
+        return [self.folder / name for name in sorted(set(shards))]
 
-    def other_files(self, without: Path | None) -> list[Path]:
-        """All that are not weights, relative to the folder. It skips hidden subfolders, and those
-        that hold a trainer's checkpoint or an output of ours."""
-        found, seen = [], {without.resolve()} if without else set()
-        for root, folders, names in os.walk(self.folder, followlinks=True):
-            here = Path(root)
-            foreign = here.name.startswith((".", "checkpoint-")) or "shrink.json" in names
-            if here != self.folder and (foreign or here.resolve() in seen):
-                folders.clear()
-                continue
-            seen.add(here.resolve())
-            own = (here / name for name in names if name != ".git")
-            found += [path.relative_to(self.folder) for path in own if path.is_file()]
-        return sorted(path for path in found if not any(fnmatch(str(path), w) for w in WEIGHTS))
+    def other_files(self) -> tuple[list[Path], list[Path]]:
+        """Beside the weights: those that belong to the model, and the rest. They are relative."""
+        return _engine.model_files(self.folder)
+
+
+def _snapshot(name: str, revision: str | None, **patterns: Any) -> Source:
+    """Offline, what transformers has fetched is enough, which includes no card and no licence."""
+    try:
+        folder = Path(snapshot_download(name, revision=revision, **patterns))
+    except (LocalEntryNotFoundError, OfflineModeIsEnabled):
+        folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        return Source(name, folder, folder.name, is_partial=True)
+    return Source(name, folder, folder.name)
 
 
 def find_source(name: str | Path | Source, revision: str | None = None) -> Source:
@@ -59,12 +60,12 @@ def find_source(name: str | Path | Source, revision: str | None = None) -> Sourc
     if name and Path(name).is_dir():
         if revision:
             raise ValueError(f"`revision` is for a model on the hub, but {name} is a folder")
+        check_utf8(Path(name))
         source = Source(str(name), Path(name))
     elif not name or isinstance(name, Path) or name.startswith(("/", ".")) or Path(name).exists():
         raise ValueError(f"there is no model folder {name or 'with an empty name'}")
     else:
-        folder = Path(snapshot_download(name, revision=revision, ignore_patterns=WEIGHTS))
-        source = Source(name, folder, commit=folder.name)
+        source = _snapshot(name, revision, ignore_patterns=WEIGHTS)
     check_finished(source.folder)
     if (source.folder / "adapter_config.json").exists():
         raise ValueError(f"{name} holds an adapter, such as a LoRA: {MERGE}")

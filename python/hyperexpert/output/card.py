@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ..evaluation.damage import Damage, Sample
 from ..files import size_text
 from ..healing.options import HealRecord
-from ..prompts.answering import JobRecord
+from ..prompts.record import JobRecord
 from ..runtime.layers import replacements
 from .record import Record
 
@@ -19,6 +19,7 @@ STOCK = (
     "Another tool can load it if that tool reads the MLPs' width from `config.json`."
 )
 GPT2 = " llama.cpp's converter does not do that for GPT-2."
+RETRAINED = "Its weights were changed after it was shrunk, so what was measured then is left out."
 
 
 def summary(record: Record) -> list[str]:
@@ -37,14 +38,17 @@ def summary(record: Record) -> list[str]:
         if record.bytes and (teachers := record.teacher_bytes)
         else ""
     )
+    measured = (
+        f"{when} {held_out.tokens:,} held-out tokens of the kind that it was fitted on, its KL "
+        f"to the teacher is {held_out.kl:.4f} nats, and both choose the same next token "
+        f"{held_out.top1:.1%} of the time.{yours} Text of other kinds costs more."
+    )
     return [
         *([_purpose(record.job)] if record.job else []),
         f"The {len(record.layers)} chosen blocks keep {change('parameters')}, and a token reads "
         f"at most {change('per_token')} in them. The whole model has {record.parameters:,}, "
         f"and its teacher {record.teacher_parameters:,}.{size}",
-        f"{when} {held_out.tokens:,} held-out tokens of the kind that it was fitted on, its KL "
-        f"to the teacher is {held_out.kl:.4f} nats, and both choose the same next token "
-        f"{held_out.top1:.1%} of the time.{yours} Text of other kinds costs more.",
+        RETRAINED if record.retrained else measured,
         *map(_healing, record.healing),
         *(damage_in_words(record.damage) if record.damage else []),
         _generator(record),

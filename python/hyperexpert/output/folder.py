@@ -1,4 +1,4 @@
-"""The folder that a command writes a model to. It is whole and of one run, or has no config.json.
+"""The folder that a command writes a model to. It is the earlier model, if any, or the new one.
 
 A run works in DIR/.work, where it keeps each finished piece, so the same command resumes it. An
 earlier model in DIR stays whole until the new one is.
@@ -10,16 +10,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from ..files import UNFINISHED, folder_lock, free_bytes, save_text, visible
+from ..files import UNFINISHED, check_utf8, folder_lock, free_bytes, save_text, visible
 from ..pipeline.ranks import Ranks
-from ..runtime.hyper_expert import sync
-from .record import RECORD, Manifest, Record, Settings, read_json, read_manifest
+from ..runtime.staging import REPORT, file_hash, files_in, keep_edited, settle, switch
+from .record import RECORD, Manifest, Record, Settings, changed_weights, read_json, read_manifest
 
 WORK = ".work"
 MARK, SETTINGS, KEPT = "made_by_hyperexpert", "settings.json", "kept"  # Within it.
 LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json")
-SINCE_0_2 = ("checksum", "tokenizer_and_config")  # Settings that older runs did not save.
+# Settings that the runs of older releases did not save.
+ADDED_LATER = {"checksum", "tokenizer_and_config", "named_weights", "teachers_weights"}
+ADDED_LATER |= {"model_files", "family", "date"}
 
 
 class Output:
@@ -33,12 +36,11 @@ class Output:
         return self.ranks.from_first(lambda: self._check(settings))
 
     def _check(self, settings: Settings) -> bool:
+        check_utf8(self.folder)
         free_bytes(self.folder)
         if not self._work_is_ours():
             raise ValueError(f"{self.work} is not a run's own: move it, or choose another --out")
-        finished, begun = read_manifest(self.folder), read_json(self.work / SETTINGS)
-        if not any((self.work / KEPT).glob("*.safetensors")):  # It failed before it made anything.
-            begun = {}
+        finished, begun = read_manifest(self.folder), self._begun()
         for name in {*LOADED_FIRST}.difference(finished.files if finished else LOADED_FIRST):
             if (self.folder / name).exists():
                 raise ValueError(
@@ -58,13 +60,27 @@ class Output:
             )
         if not finished or begun or self.overwrite:
             return False
-        for name, size in finished.files.items():
-            path = self.folder / name
-            if not path.is_file() or (
-                path.suffix == ".safetensors" and path.stat().st_size != size
-            ):
-                raise ValueError(f"{path} is missing or changed: pass --overwrite to make it again")
+        missing = [name for name in finished.files if not (self.folder / name).is_file()]
+        for name in missing or changed_weights(self.folder):
+            raise ValueError(
+                f"{self.folder / name} is missing or changed: pass --overwrite to make it again"
+            )
         return True
+
+    def _begun(self) -> Settings:
+        """Those of an unfinished run, unless it failed before it made anything."""
+        has_work = any((self.work / KEPT).glob("*.safetensors"))
+        return read_json(self.work / SETTINGS) if has_work else {}
+
+    def earlier(self, name: str, settings: Settings) -> Any:
+        """A setting of the run that these would go on with, or find finished."""
+
+        def find() -> Any:
+            finished = None if self.overwrite else read_manifest(self.folder)
+            saved = self._begun() or (finished.settings if finished else {})
+            return None if _changes(saved, settings) else saved.get(name)
+
+        return self.ranks.from_first(find)
 
     def _work_is_ours(self) -> bool:
         if not self.work.is_dir():
@@ -80,6 +96,7 @@ class Output:
         this. A run that fails before it has begun leaves nothing that it made."""
         is_new = not self.folder.exists()
         with folder_lock(self.folder):
+            settle(self.folder)
             self.work.mkdir(exist_ok=True)
             (self.work / MARK).touch()
             self._clear_scratch()
@@ -113,32 +130,27 @@ class Output:
             (self.folder / UNFINISHED).touch()
         return resumes
 
-    def publish(self, staged: Path, record: Record) -> None:
-        """The files in that folder take the old ones' place, config.json last."""
+    def publish(self, staged: Path, record: Record) -> dict[str, str]:
+        """Inside `staging`. Returns the new names of the files that the user had edited."""
         manifest = read_manifest(self.folder)
-        old = ["config.json", *(manifest.files if manifest else ())]
-        new = [str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()]
-        users = {path.name for path in self.folder.glob(".*")}.difference(old)  # As .gitattributes.
-        new = sorted(set(new) - users, key=lambda name: (name == "config.json", name))
+        old = list(manifest.files) if manifest else []
+        for name in {path.name for path in self.folder.glob(".*")}.difference(old):
+            (staged / name).unlink(missing_ok=True)  # The user's own, as .gitattributes may be.
+        new = files_in(staged)
         sizes = {name: (staged / name).stat().st_size for name in new}
-        (self.folder / UNFINISHED).touch()
-        for name in old:
-            if (self.folder / name).parent.resolve().is_relative_to(self.folder.resolve()):
-                (self.folder / name).unlink(missing_ok=True)
-        head = asdict(Manifest(settings=self.settings, files=sizes))
-        save_text(self.folder / RECORD, json.dumps(head | asdict(record), allow_nan=False) + "\n")
-        for name in new:
-            sync(staged / name)
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (staged / name).replace(self.folder / name)
-        (self.folder / UNFINISHED).unlink()
-        sync(self.folder)
+        hashes = {name: file_hash(staged / name) for name in new}
+        head = asdict(Manifest(settings=self.settings, files=sizes, hashes=hashes))
+        save_text(staged / RECORD, json.dumps(head | asdict(record), allow_nan=False) + "\n")
+        editable = [n for n in sorted({*old, *new}) if n != REPORT and ".safetensors" not in n]
+        edited = keep_edited(self.folder, editable, staged) if manifest else {}
+        switch(self.folder, [*old, UNFINISHED])
         (self.work / SETTINGS).unlink()
+        return edited
 
 
 def _upgraded(saved: Settings, settings: Settings) -> Settings:
-    """What release 0.1 did not save, or left at its default, counts as it is now."""
-    upgraded = {name: settings[name] for name in SINCE_0_2 if name in settings} | saved
+    """What an older release did not save, or left at its default, counts as it is now."""
+    upgraded = {name: settings[name] for name in ADDED_LATER if name in settings} | saved
     if "checksum" not in saved and saved.get("passes") == 2 and settings.get("passes") is None:
         upgraded["passes"] = None
     return upgraded

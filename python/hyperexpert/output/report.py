@@ -46,7 +46,8 @@ def report_page(record: Record | None, evaluation: Evaluation | None = None) -> 
             curves = [("held out", healing.curve)]
             report.chart("KL while healing", "tokens trained on", "nats", curves, False)
             _add_settings(report, asdict(healing.options))
-        _add_layers(report, record)
+        if not record.retrained:
+            _add_layers(report, record)
         report.heading("Settings")
         _add_settings(report, asdict(record.options) | {"tokens": record.tokens})
     return report.html()

@@ -1,8 +1,7 @@
 """Writes a model as its teacher's folder with other blocks: new weights, the teacher's config with
-only our changes, and every other file of the teacher's as it is."""
+only our changes, and the model's other files as they are."""
 
 import json
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,17 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from .. import _engine
 from ..files import save_text
 from ..models.loading import load_config
-from ..models.offloading import layers_path, loaded, offload_folder
+from ..models.offloading import loaded, offload_folder
 from ..models.portable import AUTO_WIDTH
 from ..models.source import Source
 from ..runtime import modeling_hyperexpert as modeling
-from ..runtime.families import decoder_layers, family_of
+from ..runtime.families import decoder_layers, family_of, layers_path
 from ..runtime.hyper_expert import save_tensors
-from ..runtime.layers import replacement, replacements
+from ..runtime.layers import replacements
+from ..runtime.staging import CARD, CONFIG, REPORT
 from .card import model_card
 from .record import RECORD, Record
 from .report import report_page
@@ -34,23 +35,23 @@ DROPPED_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_
 def write_folder(
     model: PreTrainedModel, record: Record, source: Source, others: Sequence[Path], folder: Path
 ) -> None:
-    """`others` are the source's files that are not weights."""
+    """`others` are the source's files that belong to the model, beside its weights."""
     with modeling.stored_names(model):
         _write_weights(model, folder)
         config = _changed_config(model, source)
-    save_text(folder / "config.json", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+    save_text(folder / CONFIG, json.dumps(config, indent=2, ensure_ascii=False) + "\n")
     if replacements(model):
         modeling.write_code(folder)
-    save_text(folder / "README.md", model_card(record, model, source.folder / "README.md"))
-    save_text(folder / "report.html", report_page(record))
-    ours = {Path(RECORD), *(path.relative_to(folder) for path in folder.iterdir())}
-    source_is_ours = Path(RECORD) in others  # As heal's is. Then its card and code are replaced.
+    save_text(folder / CARD, model_card(record, model, source.folder / CARD))
+    save_text(folder / REPORT, report_page(record))
+    ours = {path.relative_to(folder) for path in folder.iterdir()}
+    source_is_ours = (source.folder / RECORD).exists()  # Then its card and code are replaced.
     for path in others:
         if path not in ours:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source.folder / path, folder / path)
-        elif not source_is_ours and path.name != "config.json":
-            shutil.copyfile(source.folder / path, folder / f"teacher_{path}")
+            _engine.copy_file(source.folder / path, folder / path)
+        elif not source_is_ours and path.name != CONFIG:
+            _engine.copy_file(source.folder / path, folder / f"teacher_{path}")
 
 
 def _changed_config(model: PreTrainedModel, source: Source) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def _changed_config(model: PreTrainedModel, source: Source) -> dict[str, Any]:
         if (value := getattr(now, name, None)) != getattr(was, name, None):
             text |= dict.fromkeys([name, *(k for k in text if {k, name} in spellings)], value)
     for part in (whole, text):
-        part |= {key: 0 for key in DROPPED_LAYERS if key in part}
+        part |= {key: 0 for key in DROPPED_LAYERS if key in part} | modeling.tying(model)
         for key in ("quantization_config", "transformers_weights"):
             part.pop(key, None)
     if replacements(model):
@@ -114,6 +115,4 @@ def _parts(model: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
     yield {n: t for n, t in model.state_dict().items() if not (n.startswith(prefix) or n in tied)}
     for index, layer in enumerate(decoder_layers(model)):
         with loaded(layer):
-            if (block := replacement(model, index)) is not None:
-                modeling.check_finite(index, block)
             yield layer.state_dict(prefix=f"{prefix}{index}.")

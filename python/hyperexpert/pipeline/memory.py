@@ -22,6 +22,7 @@ from .activations import DEFAULT_BYTES, ActivationStore
 
 RUNTIME_BYTES = 500 << 20  # Python and PyTorch.
 BATCH_BYTES = 200 << 20  # The engine's buffers, and what a batch makes inside a layer.
+LEAST_WRITING_BYTES = 32 << 20
 ON_DISK = "the model does not fit in memory, so its layers stay on disk"
 
 
@@ -63,6 +64,8 @@ class MemoryPlan:
     activations: int  # The bytes of them to hold in memory.
     peak: int = 0  # About the most that the job holds.
     on_gpu: int = 0  # The bytes of activations to hold there first.
+    writing: int | None = None  # The most bytes of keys and values while a model writes.
+    disk: int = 0  # What the job will write.
 
     def store(self, folder: Path) -> ActivationStore:
         return ActivationStore(self.activations, folder, self.on_gpu)
@@ -113,6 +116,11 @@ def writing_bytes(model: PreTrainedModel, tokens: int, on_disk: bool) -> int:
     )
 
 
+def writing_room(hardware: Hardware, held: int) -> int:
+    """For keys and values, beside so many bytes."""
+    return max(hardware.limit - RUNTIME_BYTES - BATCH_BYTES - held, LEAST_WRITING_BYTES)
+
+
 def plan_memory(needs_if: Callable[[bool], Needs], hardware: Hardware) -> MemoryPlan:
     """needs_if(on_disk). Layers stay on disk only if they have to."""
     on_disk = needs_if(False).memory() > hardware.limit
@@ -130,4 +138,5 @@ def plan_memory(needs_if: Callable[[bool], Needs], hardware: Hardware) -> Memory
         sizes = size_text(hardware.host - spare), size_text(hardware.host)
         raise ValueError("the job needs {} of the host's memory, but there is {}".format(*sizes))
     spare = spare if hardware.max_memory else min(spare, DEFAULT_BYTES)
-    return MemoryPlan(on_disk, spare, needs.memory(), on_gpu)
+    writing = max(writing_room(hardware, needs.weights), needs.writing)
+    return MemoryPlan(on_disk, spare, needs.memory(), on_gpu, writing)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from ..files import readable
+
 LAYOUT = "{desc}: {percentage:3.0f}% |{bar:20}| {elapsed} gone, {remaining} left"
 
 
@@ -53,4 +55,4 @@ class Progress:
 
     def say(self, text: str) -> None:
         if not self.quiet:
-            tqdm.write(text, file=sys.stderr)
+            tqdm.write(readable(text), file=sys.stderr)

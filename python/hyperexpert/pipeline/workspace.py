@@ -5,18 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ..calibration.writing import Tensors
-from ..runtime.hyper_expert import save_tensors
 from .activations import ActivationStore
+from .pieces import Noted, load_piece, save_piece
 from .progress import Progress
 from .ranks import ALONE, Ranks
 from .user_cache import UserCache
-
-Noted = tuple[Tensors, str]  # With a text that goes in the file's metadata.
 
 
 @dataclass(frozen=True)
@@ -26,6 +22,7 @@ class Workspace:
     ranks: Ranks = ALONE
     checkpoints: Path | None = None  # The first rank's folder for finished pieces of work.
     user_cache: UserCache | None = None
+    writing_room: int | None = None  # The most bytes of keys and values while a model writes.
 
     def stage(self, name: str, total: float) -> AbstractContextManager[Callable[[float], object]]:
         return self.progress.stage(name, total)
@@ -45,7 +42,7 @@ class Workspace:
         try:
             if self.ranks.is_first:
                 cache.store(key, tensors)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             self.progress.say(f"{name.replace('_', ' ')}: not cached, because of {error}")
         return tensors
 
@@ -53,11 +50,11 @@ class Workspace:
         if self.checkpoints is None:
             return make()
         path = self.checkpoints / f"{name}.safetensors"
-        if self.ranks.from_first(path.exists):
-            return self.ranks.from_first(lambda: _load(path))
+        if found := self.ranks.from_first(lambda: load_piece(path)):
+            return {name: tensor.clone() for name, tensor in found[0].items()}, found[1]
         tensors, note = make()
         if self.ranks.is_first:
-            save_tensors(path, tensors, {"format": "pt", "note": note})
+            save_piece(path, tensors, note)
         return tensors, note
 
     def by_rows(self, make: Callable[[slice], Tensor]) -> Tensor:
@@ -67,9 +64,3 @@ class Workspace:
         for rank, share in enumerate(shares):
             whole[rank :: self.ranks.count] = share
         return whole
-
-
-def _load(path: Path) -> Noted:
-    with safe_open(path, "pt") as file:
-        note = file.metadata().get("note", "")
-    return {name: tensor.clone() for name, tensor in load_file(path).items()}, note

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil
 
 from ..calibration.data import Calibration, gather, interleaved, shuffled_batches
@@ -10,35 +10,12 @@ from ..calibration.examples import Example, batched, common_length, count_tokens
 from ..calibration.sampling import Style
 from ..calibration.writing import Writer
 from ..engine.kernels import bf16_products
-from .reading import Prompt, Prompts
+from .reading import Prompts
+from .record import Ending, Prompt
 from .variation import Variation
 
 CHUNK = 256  # Prompts that are answered together, whichever run or process asks for one of them.
 LEAST_GENERAL_TOKENS = 256
-
-
-@dataclass(frozen=True)
-class Ending:
-    """An answer ends at the model's own stop, or earlier at one of these."""
-
-    answer_tokens: int = 128
-    stop: str | None = None
-
-
-@dataclass(frozen=True)
-class JobRecord:
-    """What a model's folder says of its job. It has none of the records."""
-
-    beginning: str  # What all the prompts begin with.
-    are_chats: bool
-    ending: Ending
-    prompts: int
-    seen: str  # The marks of the prompts that it may have been fitted on, with spaces between.
-
-    def after(self, earlier: "JobRecord | None") -> "JobRecord":
-        """Of a model that has been fitted on that one's prompts too."""
-        marks = dict.fromkeys(f"{earlier.seen if earlier else ''} {self.seen}".split())
-        return replace(self, seen=" ".join(marks), prompts=len(marks))
 
 
 def _most_tokens(writer: Writer) -> int:
@@ -51,7 +28,9 @@ def answered(
 ) -> list[Example]:
     """Greedy answers, for the prompts that have none."""
     limit = _most_tokens(writer)
-    style = Style(limit, ending.answer_tokens, stops=writer.stops, stop_text=ending.stop)
+    style = Style(
+        limit, min(ending.answer_tokens, limit), stops=writer.stops, stop_text=ending.stop
+    )
     written = iter(writer.continued(name, [p.ids for p in prompts if not p.answer], style))
 
     def example(prompt: Prompt) -> Example:
@@ -85,10 +64,8 @@ class JobData:
         self.usual_tokens = count_tokens(first) / len(first)
         self.variation = Variation(writer, first)
         beginning = held_out[0].ids[: common_length([p.ids for p in prompts.distinct])]
-        seen = " ".join(prompt.mark for prompt in self.training)
-        self.record = JobRecord(
-            writer.decode(beginning), prompts.are_chats, ending, len(self.training), seen
-        )
+        about = writer.decode(beginning), prompts.are_chats, ending
+        self.record = prompts.seen.job_record(self.training, held_out, *about)
 
     def unfinished(self, stops: Sequence[int]) -> int:
         """How many of the held-out answers were cut off."""

@@ -246,6 +246,11 @@ def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     return layers
 
 
+def layers_path(model: PreTrainedModel) -> str:
+    layers = decoder_layers(model)
+    return str(next(path for path, module in model.named_modules() if module is layers))
+
+
 def check_layer(config: PreTrainedConfig, layer: int) -> None:
     count = config.get_text_config().num_hidden_layers
     if not 0 <= layer < count:

@@ -167,6 +167,7 @@ class GemmaHyperExpert(nn.Module):
     g_v: Generator
     input_scale: Tensor | None
     errors: dict[str, float] | None = None  # On held-out tokens, if hyperexpert.distill made it.
+    origin: Mapping[str, str] | None = None  # The `layer` and `teacher` that its file names.
 
     def __init__(
         self,
@@ -255,8 +256,8 @@ def load_expert(path: str | Path) -> GemmaHyperExpert:
     """The expert in a safetensors file, in the file's dtype, sized by its tensors' shapes."""
     try:
         with safe_open(path, "pt") as file:
-            version = int((file.metadata() or {}).get("format_version", FORMAT_VERSION))
-        if version > FORMAT_VERSION:
+            metadata = file.metadata() or {}
+        if (version := int(metadata.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
             raise ValueError(f"its format_version is {version}, newer than {FORMAT_VERSION}")
         state = load_file(path)
         if mark := next((name for name in state if name.startswith("chunk_")), None):
@@ -270,18 +271,27 @@ def load_expert(path: str | Path) -> GemmaHyperExpert:
         raise ValueError(f"{path} is not an expert: it has no tensor {missing}") from missing
     except (SafetensorError, RuntimeError, ValueError) as error:
         raise ValueError(f"cannot read an expert from {path}: {error}") from error
+    expert.origin = {key: metadata[key] for key in ("layer", "teacher") if key in metadata}
     return expert
 
 
 def save_expert(path: str | Path, expert: GemmaHyperExpert) -> None:
-    """Writes the state dict, with the sizes as metadata."""
+    """Writes the state dict, with the sizes and the origin as metadata."""
+    check_finite(expert.state_dict(), f"cannot write {path}: the expert")
     sizes = {"d": expert.d, "c": expert.c, "r": expert.r, "b": expert.b}
-    metadata = {"format": "pt", "format_version": FORMAT_VERSION, **sizes}
+    metadata = {"format": "pt", "format_version": FORMAT_VERSION, **sizes, **(expert.origin or {})}
     if expert.form == "gated":
         metadata["form"] = expert.form
     if expert.top_k is not None:
         metadata["top_k"] = expert.top_k
     save_tensors(Path(path), expert.state_dict(), {k: str(v) for k, v in metadata.items()})
+
+
+def check_finite(tensors: Mapping[str, Tensor], owner: str) -> None:
+    for name, tensor in tensors.items():
+        has_values = tensor.is_floating_point() and tensor.numel() and not tensor.is_meta
+        if has_values and not torch.stack(tensor.detach().aminmax()).isfinite().all():
+            raise ValueError(f"{owner} has a value in {name} that is not finite")
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

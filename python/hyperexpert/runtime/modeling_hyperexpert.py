@@ -5,6 +5,8 @@ copies of the files in CODE, so it loads wherever transformers is installed.
 """
 
 import copy
+import filecmp
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,14 +21,17 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from .block import STOCK_SUFFIX, Block, Form, Mlp
-from .families import decoder_layers, entry_of, family_of
-from .hyper_expert import GemmaHyperExpert, atomic_path, sync
+from .families import decoder_layers, entry_of, family_of, layers_path
+from .hyper_expert import GemmaHyperExpert, check_finite
 from .layers import replace_block, replacements, set_attributes
 from .router_logits import report_router_logits
+from .staging import CARD, CONFIG, RECORD, REPORT, files_in, keep_edited, staging, switch
 
 FORMAT_VERSION = 1
 CODE = ["modeling_hyperexpert.py", "block.py", "families.py", "hyper_expert.py", "layers.py"]
-CODE += ["router_logits.py"]
+CODE += ["router_logits.py", "staging.py"]
+WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+TIED = "tie_word_embeddings"
 AUTO_MAP = {"AutoModelForCausalLM": "modeling_hyperexpert.ShrunkForCausalLM"}
 ALWAYS_FP32 = ("router.selection_bias", "router_norm.weight")  # As precise as the teacher's.
 
@@ -134,44 +139,76 @@ def stored_names(model: PreTrainedModel) -> Iterator[None]:
 def save_model(
     model: PreTrainedModel, save_directory: str | Path, *arguments: Any, **options: Any
 ) -> None:
-    """PreTrainedModel.save_pretrained, with the description and the code that loading needs."""
+    """PreTrainedModel.save_pretrained, with the description and the code that loading needs. The
+    folder changes all at once."""
     if not str(save_directory):
         raise ValueError("the folder's name is empty")
-    folder, live_names = Path(save_directory), list(model.state_dict())
+    folder = Path(save_directory)
+    if options.get("push_to_hub"):
+        options.setdefault("repo_id", folder.name)
+    if not model.should_save_on_this_rank(options.get("is_main_process", True)):
+        _write(model, folder, *arguments, **options)
+        return
+    with staging(folder) as staged:
+        _write(model, staged, *arguments, **options)
+        if replacements(model):
+            write_code(staged)
+        for path in staged.glob("*.safetensors"):  # safetensors ignores the umask.
+            path.chmod(staged.stat().st_mode & 0o666)
+        switch(folder, _outdated(folder, staged))
+
+
+def _write(model: PreTrainedModel, folder: Path, *arguments: Any, **options: Any) -> None:
+    live_names = list(model.state_dict())
     with stored_names(model):
+        state = model.state_dict()
         if given := options.get("state_dict"):
-            stored = dict(zip(live_names, model.state_dict(), strict=True))
-            options["state_dict"] = {stored.get(name, name): t for name, t in given.items()}
-        config = _saved_config(model)
-        for index, module in replacements(model).items():
-            check_finite(index, module)
-            for p in module.parameters():
-                if p.untyped_storage().nbytes() != p.nbytes:  # A view of fused weights.
-                    p.data = p.data.clone(memory_format=torch.contiguous_format)
-        folder.mkdir(parents=True, exist_ok=True)
-        if is_shrunk(config):
-            write_code(folder)
+            stored = dict(zip(live_names, state, strict=True))
+            state = {stored.get(name, name): tensor for name, tensor in given.items()}
+        config, buffers = _saved_config(model), dict(model.named_buffers())
+        check_finite({name: t for name, t in state.items() if name not in buffers}, "the model")
+        options["state_dict"] = state | _unshared_layers(model, state)
         old = set_attributes(model, {"config": config})
         try:
             type(model).save_pretrained(model, folder, *arguments, **options)
         finally:
             set_attributes(model, old)
-    for path in folder.glob("model*.safetensors"):
-        shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask.
-    for path in (*folder.glob("model*.safetensors"), *folder.glob("*.json"), folder):
-        sync(path)
 
 
-def check_finite(index: int, module: nn.Module) -> None:
-    for name, parameter in module.named_parameters():
-        if not (parameter.is_meta or parameter.isfinite().all()):
-            raise ValueError(f"layer {index} has a value in {name} that is not finite")
+def _unshared_layers(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the layers' tensors that are views of fused weights, or that two layers have."""
+    seen, copies, prefix = set[int](), {}, layers_path(model) + "."
+    for name, tensor in state.items():
+        if name.startswith(prefix) and not tensor.is_meta:
+            storage = tensor.untyped_storage()
+            if storage.nbytes() != tensor.nbytes or storage.data_ptr() in seen:
+                copies[name] = tensor.clone(memory_format=torch.contiguous_format)
+            seen.add(storage.data_ptr())
+    return copies
+
+
+def _outdated(folder: Path, staged: Path) -> list[str]:
+    """The earlier weights and, unless the new are the same, all that a run wrote about them."""
+    new = [name for name in files_in(staged) if WEIGHTS.fullmatch(name)]
+    if not (new and (staged / CONFIG).exists()):  # An adapter, or a variant, lies beside them.
+        return []
+    old = [path.name for path in folder.iterdir() if WEIGHTS.fullmatch(path.name)]
+    if not (folder / RECORD).exists() or filecmp.cmpfiles(folder, staged, new, False)[0] == new:
+        return old
+    keep_edited(folder, [CARD], staged)
+    return [*old, RECORD, CARD, REPORT]
+
+
+def tying(model: PreTrainedModel) -> dict[str, bool]:
+    """The entry that the config and its text config need, where they misdescribe the head."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = embedding.get_parameter("weight") is head.get_parameter("weight")
+    return {} if bool(getattr(model.config, TIED, False)) == tied else {TIED: tied}
 
 
 def write_code(folder: Path) -> None:
     for name in CODE:
-        with atomic_path(folder / name) as path:
-            shutil.copyfile(Path(__file__).with_name(name), path)
+        shutil.copyfile(Path(__file__).with_name(name), folder / name)
 
 
 def description(model: PreTrainedModel) -> dict[str, Any]:
@@ -192,6 +229,8 @@ def _saved_config(model: PreTrainedModel) -> PreTrainedConfig:
         part.dtype = model.dtype
     text = config.get_text_config()
     vars(text).pop("hyperexpert", None)
+    for part in (config, text):
+        part.update(tying(model))
     if not replacements(model):
         return config
     text.hyperexpert = description(model)

@@ -19,7 +19,7 @@ from ..calibration.data import (
 )
 from ..calibration.documents import read_text
 from ..calibration.duplicates import without_duplicates
-from ..calibration.examples import count_tokens
+from ..calibration.examples import count_tokens, first_batches
 from ..calibration.windows import context_for
 from ..calibration.writing import Writer
 from ..engine.fitting import engine_for
@@ -47,6 +47,7 @@ from .survey import SURVEY_BATCHES, pack, survey, unpack, with_units
 JOB_NEURONS = {"narrow_expert_ridge": 0.3}  # A job's model meets no other kind of text.
 
 
+@torch.inference_mode(False)
 def shrink(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -65,7 +66,7 @@ def shrink(
     Options. The model's `shrink_record` says what was done. On an error, the model is unchanged.
     """
     chosen, space = Options(keep, **options), Workspace(Progress(quiet=quiet))
-    paths, tokens = [text] if isinstance(text, str | Path) else text, chosen.tokens or 0
+    paths, tokens = [text] if isinstance(text, str | Path) else [*text], chosen.tokens or 0
     say = space.progress.say
     read = read_text(paths, tokenizer, tokens, text_field=text_field, say=say).documents()
     read += [documents] if isinstance(documents, str) else documents
@@ -138,10 +139,8 @@ class Method:
 
     def _survey(self) -> Surveys:
         model, space, seed = self.model, self.space, self.options.seed
-        sample, layers = (
-            self.data.training[:SURVEY_BATCHES],
-            self.options.chosen_layers(model.config),
-        )
+        sample = first_batches(self.data.training, SURVEY_BATCHES)
+        layers = self.options.chosen_layers(model.config)
 
         def measure() -> dict[str, Tensor]:
             alone = replace(space, ranks=ALONE)

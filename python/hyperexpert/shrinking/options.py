@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
-from ..pipeline.options import OWN_SHARE, check_options, text_limits
+from ..pipeline.options import OWN_SHARE, check_options, layer_numbers, plain, text_limits
 from ..runtime.families import check_layer
 
 ENOUGH_FOR_ONE_PASS = 60_000  # Tokens. From here on, time is better spent on more of them.
@@ -25,6 +25,9 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        vars(self).update({name: plain(value) for name, value in vars(self).items()})
+        if self.layers is not None:
+            vars(self)["layers"] = layer_numbers(self.layers)
         if (self.keep is None) == (self.max_kl is None):
             raise ValueError("give either `keep` or `max_kl`")
         check_options(

@@ -15,7 +15,8 @@ from ..engine.fitting import engine_for
 from ..models.running import cast_parameters
 from ..models.weights import read_block
 from ..pipeline.activations import Pairs
-from ..pipeline.workspace import Noted, Workspace
+from ..pipeline.pieces import Noted
+from ..pipeline.workspace import Workspace
 from ..runtime.block import Block
 from .budget import Surveys, Widths, multiple_for
 from .options import Options

@@ -135,6 +135,8 @@ def test_half_a_file_is_refused_by_name(tokenizer, tmp_path, name):
 def test_a_column_of_a_table_and_an_array_of_strings_are_documents(tokenizer, tmp_path):
     (tmp_path / "a.csv").write_text('id,body\n1,"a,\nb"\n2,c\n', "utf-8-sig", newline="\r\n")
     assert read_documents([tmp_path / "a.csv"], tokenizer, text_field="body") == ["a,\nb", "c"]
+    (tmp_path / "b.csv").write_text("ID;Text\n1;a, b\n")
+    assert read_documents([tmp_path / "b.csv"], tokenizer) == ["a, b"]
     (tmp_path / "a.json").write_text('["a", "b"]')
     assert read_documents([tmp_path / "a.json"], tokenizer) == ["a", "b"]
 

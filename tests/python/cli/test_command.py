@@ -23,6 +23,7 @@ from hyperexpert.models.weights import count_values, read_block
 from hyperexpert.output import folder as output
 from hyperexpert.pipeline import workspace
 from hyperexpert.pipeline.memory import MemoryPlan
+from hyperexpert.runtime import staging
 from tiny import ROOT, tiny_model
 
 # After the command, the flags of the pages that hold a large tensor.
@@ -79,7 +80,7 @@ def test_the_folder_loads_where_the_package_does_not(teacher, tmp_path, monkeypa
     out = tmp_path / "out"
     names = {path.name for path in out.iterdir()}
     assert {"README.md", "generation_config.json", "chat_template.jinja"} <= names
-    assert {name for name in names if name.startswith(".")} == {".gitattributes"}
+    assert not any(name.startswith(".") for name in names)
     assert "teacher <b> é" in page_text(out)
     assert not any(os.fsencode(teacher) in data for data in contents(out).values())
 
@@ -204,6 +205,7 @@ def test_activations_on_disk_give_the_same_bits(teacher, finished, tmp_path, mon
         ("--layers 1 --portable", "takes no --layers"),
         ("--portable --generator 0.1", "has no --generator"),
         ("--passes -1", "--passes must be"),
+        ("--heal 10000000000000000", "--heal must be at most"),
         ("--text missing.txt", "missing.txt"),
         ("--max-memory 1MiB", "of memory"),
     ],
@@ -271,7 +273,7 @@ def test_after_any_history_a_folder_is_one_whole_run_or_refused(
 
         return call
 
-    for module, name in ((workspace, "save_tensors"), (output, "save_text"), (output, "sync")):
+    for module, name in ((workspace, "save_piece"), (output, "save_text"), (staging, "sync")):
         monkeypatch.setattr(module, name, mortal(getattr(module, name)))
     monkeypatch.setattr(shutil, "rmtree", mortal(shutil.rmtree))
     for _ in range(8):

@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from commands import evaluate, page_text, shrink, teacher_in, weights
+from commands import QUICK, evaluate, page_text, shrink, teacher_in, weights
 from hyperexpert.calibration.sampling import Continuations
 from hyperexpert.cli.main import main
 from hyperexpert.evaluation.damage import repeats
@@ -24,7 +24,7 @@ def plan(capsys, teacher, *flags):
 
 
 def test_a_plan_foretells_the_run_which_then_reuses_its_work(teacher, tmp_path, capsys):
-    # The trials take all of so little text. What more would gain is known only for real models.
+    """The trials take all of so little text. The next test has more."""
     found = json.loads(plan(capsys, teacher, "--json", "--tokens", "2048"))
     sizes = {size["keep"]: size for size in found["sizes"]}
     assert list(sizes) == [0.9, 0.75, 0.5, 0.33, 0.25]
@@ -39,6 +39,19 @@ def test_a_plan_foretells_the_run_which_then_reuses_its_work(teacher, tmp_path, 
     assert sizes[0.5]["parameters"] == pytest.approx(record.parameters, rel=0.01)
     assert sizes[0.5]["megabytes"] == pytest.approx(record.bytes / 1e6, rel=0.01)
     assert sizes[0.5]["kl"] == pytest.approx(record.held_out.kl, rel=0.25)
+
+
+def test_a_plan_extrapolates_from_a_part_of_the_text(teacher, tmp_path, monkeypatch, capsys):
+    """It cannot come within 25 % here: the gain that it assumes is that of real models, and this
+    random one gains more from more text."""
+
+    def forecast():
+        return json.loads(plan(capsys, teacher, "--json", "--tokens", "8192"))["sizes"][2]["kl"]
+
+    shrink(teacher, tmp_path, "--tokens", 8192)
+    extrapolated = forecast()
+    monkeypatch.setattr("hyperexpert.shrinking.forecast.GAIN_FROM_TOKENS", 0)
+    assert read_record(tmp_path).held_out.kl < extrapolated < 0.95 * forecast()
 
 
 def test_the_table_ends_in_advice_and_some_layers_have_no_portable_twin(teacher, capsys):
@@ -62,7 +75,9 @@ def test_the_cache_changes_no_bit_and_serves_other_sizes(teacher, tmp_path, monk
     assert len(styles) == 1  # The student's own answers.
 
 
-@pytest.mark.parametrize("change", ["seed", "text", "layers", "weights", "damage", "no folder"])
+@pytest.mark.parametrize(
+    "change", ["seed", "text", "layers", "weights", "damage", "a bit", "no folder"]
+)
 def test_what_the_cache_cannot_give_is_made_again(change, teacher, text, tmp_path, monkeypatch):
     shrink(teacher, tmp_path / "first")
     flags = {"seed": ["--seed", 1], "text": ["--text", text], "layers": ["--layers", 1]}.get(
@@ -72,11 +87,22 @@ def test_what_the_cache_cannot_give_is_made_again(change, teacher, text, tmp_pat
         teacher = teacher_in(tmp_path / "teacher", scale=1.1)
     for path in cache_folder().iterdir() if change == "damage" else ():
         path.write_bytes(path.read_bytes()[:-9])
+    for path in cache_folder().iterdir() if change == "a bit" else ():
+        stored = bytearray(path.read_bytes())
+        stored[8 + int.from_bytes(stored[:8], "little") + 16] ^= 1
+        path.write_bytes(stored)
     if change == "no folder":
         monkeypatch.setenv("XDG_CACHE_HOME", str(text))
     shrink(teacher, tmp_path / "second", *flags)
     shrink(teacher, tmp_path / "uncached", *flags, "--no-cache")
     assert weights(tmp_path / "second") == weights(tmp_path / "uncached")
+
+
+def test_another_version_does_not_use_the_cache(teacher, tmp_path, monkeypatch, capsys):
+    shrink(teacher, tmp_path / "first", *QUICK)
+    monkeypatch.setattr("hyperexpert.cli.inputs.own_version", lambda: "another", raising=False)
+    shrink(teacher, tmp_path / "second", *QUICK)
+    assert "taken from the cache" not in capsys.readouterr().err
 
 
 def test_card_report_and_evaluate_show_the_same_damage(teacher, tmp_path, capsys):

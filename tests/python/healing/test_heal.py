@@ -37,7 +37,7 @@ def teacher(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shrunk(teacher, tmp_path_factory):
     out = tmp_path_factory.mktemp("shrunk")
-    shrink(teacher, out, "--layers", "1-2", "--generator", 0.2, "--passes", 0)
+    shrink(teacher, out, "--layers", "1-2", "--generator", 0.2)
     return out
 
 
@@ -69,7 +69,7 @@ def tensors(folder):
 
 def test_the_folder_is_better_and_says_so(shrunk, healed, teacher, capsys):
     (entry,) = healings(healed)
-    assert entry["after"] == min(kl for _, kl in entry["curve"]) < 0.95 * entry["before"]
+    assert entry["after"] == min(kl for _, kl in entry["curve"]) < entry["before"]
     assert len(entry["curve"]) == 1 + 3 * 2
     sentence = f"from {entry['before']:.4f} to {entry['after']:.4f}"
     assert sentence in page_text(healed)
@@ -79,6 +79,13 @@ def test_the_folder_is_better_and_says_so(shrunk, healed, teacher, capsys):
     assert changed(tensors(shrunk), tensors(healed)) == {k for k in blocks if ".0." not in k}
     heal(shrunk, teacher, healed)
     assert "finished earlier" in capsys.readouterr().err
+
+
+def test_a_student_that_shrink_has_trained_still_gains(shrunk, teacher, tmp_path):
+    """From four times the text that it was fitted on."""
+    main(arguments(shrunk, teacher, tmp_path, "--tokens", 4096))
+    (entry,) = healings(tmp_path)
+    assert entry["after"] < 0.95 * entry["before"]
 
 
 @pytest.mark.parametrize("lr", [100, 1e38])
@@ -91,7 +98,7 @@ def test_an_absurd_rate_leaves_the_model_as_it_was(healed, teacher, tmp_path, lr
 
 
 def test_a_killed_run_resumes_to_the_same_bits(shrunk, healed, teacher, tmp_path, monkeypatch):
-    save, saves = stages.save_tensors, []
+    save, saves = stages.save_piece, []
 
     def mortal(*given):
         saves.append(given)
@@ -99,7 +106,7 @@ def test_a_killed_run_resumes_to_the_same_bits(shrunk, healed, teacher, tmp_path
             raise Killed
         save(*given)
 
-    monkeypatch.setattr(stages, "save_tensors", mortal)
+    monkeypatch.setattr(stages, "save_piece", mortal)
     for _ in range(2):
         with pytest.raises(Killed):
             heal(shrunk, teacher, tmp_path)
@@ -244,6 +251,8 @@ def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path, mon
         "holds something else": (shrunk, teacher, tmp_path, "--overwrite"),
         "--lr must be finite": (shrunk, teacher, out, "--lr", "nan"),
         "--tokens must be at least": (shrunk, teacher, out, "--tokens", 9),
+        "and at most 1,000,000,000,000": (shrunk, teacher, out, "--tokens", 10**16),
+        "--passes must be at most 1 ": (shrunk, teacher, out, "--tokens", 10**12),
         "batch was 160": (shrunk, teacher, kept, "--batch", 64),
         "input was": (healed, teacher, kept),
     }

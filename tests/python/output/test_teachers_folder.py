@@ -53,9 +53,11 @@ def test_the_folder_is_the_model_measured_and_loses_nothing(name, ids, tmp_path,
     assert model.num_parameters() < tiny_model(name).num_parameters()
     given, written = ({str(k): v for k, v in contents(f).items()} for f in (teacher, out))
     assert written.pop("teacher_README.md") == given.pop("README.md")
-    kept = {k: v for k, v in given.items() if not k.startswith(("model", "config.", "original/c"))}
+    kept = {
+        k: v for k, v in given.items() if not k.startswith(("model", "config.", "original", "."))
+    }
     assert {name: written.get(name) for name in kept} == kept
-    assert "original/consolidated.00.pth" not in written
+    assert not any(name.startswith(("original", ".")) for name in written)
     assert "---\nlibrary_name" in (card := written["README.md"].decode())
     assert "\nlicense: other\nlicense_name: own\ntags" in card
     assert ("does not do that for GPT-2" in card) == (portable and name == "gpt2")

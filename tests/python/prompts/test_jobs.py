@@ -100,7 +100,6 @@ def test_the_card_says_what_it_is_for_and_no_file_quotes_a_record(model, file):
     for text in (card, page_text(model)):
         assert "for one job, and for nothing else" in text
         assert "the teacher's very answer to" in text
-    assert "\n\n    <bos> s a y   w h a t" in card  # This tokenizer decodes with spaces.
     assert "--prompts job.jsonl" in card
     records = [
         json.loads(line)["prompt"].replace(" ", "") for line in file.read_text().splitlines()
@@ -137,7 +136,7 @@ def test_a_short_healing_of_a_job_has_a_lower_rate():
 
 def test_a_killed_run_resumes_to_the_same_bits(teacher, model, file, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(stages, "save_tensors", mock.Mock(side_effect=Killed))
+        patch.setattr(stages, "save_piece", mock.Mock(side_effect=Killed))
         shrink(teacher, tmp_path, "--prompts", file, *JOB)
     shrink(teacher, tmp_path, "--prompts", file, *JOB)
     assert weights(tmp_path) == weights(model)

@@ -11,6 +11,7 @@ from commands import TEMPLATE
 from hyperexpert.prompts import reading
 from pyarrow import parquet
 from tiny import CONFIGS, VOCABULARY, save_teacher, tiny_model
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 WORDS = ["ab", "cd e", "fgh", "i", "jk", "lmn", "op", "qrs", "tu", "vw"]
 ROWS = [{"prompt": word, "id": number} for number, word in enumerate(WORDS)]
@@ -114,3 +115,75 @@ def test_a_large_file_gives_one_sample_in_any_order(read, tmp_path, monkeypatch)
         (tmp_path / name).write_text(lines(rows))
     assert read(tmp_path / "a.jsonl") == read(tmp_path / "b.jsonl")
     assert len(read(tmp_path / "a.jsonl").distinct) == 3
+
+
+SAID = ["Review: Good, but slow.", 'He said "no"; twice', "two\nlines"]
+QUOTED = ['"Review: Good, but slow."', '"He said ""no""; twice"', '"two\nlines"']
+TABLES = {
+    "typed.csv": "prompt\n{plain[0]}\n{plain[1]}\n{2}\n",
+    "semicolons.csv": "id;prompt\n1;{plain[0]}\n2;{1}\n3;{2}\n",
+    "capitals.csv": "ID,Prompt\n1,{0}\n2,{1}\n3,{2}\n",
+    "spaces.csv": "id, prompt\n1, {0}\n2, {1}\n3, {2}\n",
+    "title.csv": "sep=,\nOur prompts,,\n\nid,prompt,\n1,{0},\n,,\nid,prompt,\n2,{1},\n3,{2},\n",
+    "tabs.txt": "id\tprompt\n1\t{plain[0]}\n2\t{1}\n3\t{2}\n",
+    "a.csv.txt": "prompt\n{0}\n{1}\n{2}\n",
+}
+
+
+@pytest.mark.parametrize("name", [*TABLES, "d.jsonl.txt", "d.txt"])
+def test_a_table_or_records_as_people_save_them_give_the_clean_prompts(name, read, tmp_path):
+    clean = lines({"prompt": prompt} for prompt in SAID)
+    (tmp_path / "clean.jsonl").write_text(clean)
+    (tmp_path / name).write_text(
+        TABLES[name].format(*QUOTED, plain=SAID) if name in TABLES else clean
+    )
+    assert read(tmp_path / name).digest == read(tmp_path / "clean.jsonl").digest
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("id,prompt\n1,a\n2,Good, but slow\n", "line 3: it has 3 cells, and the header 2"),
+        ('prompt\n"a\nb\nc\n', "line 2: unexpected end of data"),
+        ("prompt,Prompt\na,b\n", "two columns named 'prompt'"),
+        ("id,question\n1,a\n", "needs a header with a column .*'prompt'.* begins 'id,question'"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_by_its_line(table, message, read, tmp_path):
+    (tmp_path / "a.csv").write_text(table)
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path / "a.csv")
+
+
+@pytest.fixture
+def spacing():
+    """Like Llama 2's, it puts a space and BOS before a text. Its template has no BOS."""
+    letters = ["<bos>", "<unk>", "\N{LOWER ONE EIGHTH BLOCK}", *"abcdefghijklmnopqrstuvwxyz:\n"]
+    own = Tokenizer(models.BPE({c: i for i, c in enumerate(letters)}, [], unk_token="<unk>"))
+    own.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    own.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 0)])
+    template = (
+        "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}"
+        "{{ ':' if enable_thinking is not false else ':no:' }}{% endif %}{% endfor %}"
+    )
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=own, bos_token="<bos>", chat_template=template
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_thinking": False}])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_chat_has_the_ids_of_apply_chat_template(spacing, options, name, tmp_path):
+    rows = [{"messages": ASKED + ANSWERED, "chat_template_kwargs": options or None}]
+    (tmp_path / "a.jsonl").write_text(lines(rows))
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    (found,) = reading.read_prompts([tmp_path / name], spacing, CONFIGS["llama"]()).distinct
+    sent = spacing.apply_chat_template(ASKED, add_generation_prompt=True, **options)["input_ids"]
+    whole = spacing.apply_chat_template(ASKED + ANSWERED, **options)["input_ids"]
+    assert (found.ids, found.ids + found.answer) == (sent, whole)
+
+
+def test_a_completion_has_the_ids_that_follow_its_prompt(spacing, tmp_path):
+    (tmp_path / "a.jsonl").write_text(lines([{"prompt": "hi:", "completion": "ho"}]))
+    (found,) = reading.read_prompts([tmp_path / "a.jsonl"], spacing, CONFIGS["llama"]()).distinct
+    assert found.ids + found.answer == spacing.encode("hi:ho")

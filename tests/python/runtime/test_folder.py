@@ -174,7 +174,7 @@ def test_a_newer_or_unfinished_folder_is_refused(folder):
 def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     model = shrunk(tiny_model("llama"), tmp_path / "experts")
     model.model.layers[1].mlp.base.up.weight[0, 0] = torch.nan
-    with pytest.raises(ValueError, match=r"layer 1 has a value in base\.up\.weight"):
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.base\.up\.weight that is not finite"):
         model.save_pretrained(tmp_path / "model")
     replace_block(model, 1, torch.nn.Tanh())
     with pytest.raises(ValueError, match="cannot save layer 1: its block is a Tanh"):

@@ -151,12 +151,15 @@ def test_a_generator_that_is_asked_for_is_trained(tokenizer):
     assert kept(model, tiny_model("llama")) <= 0.6
 
 
-@pytest.mark.parametrize("limit", [1e-9, 0.005, 1e3])
-def test_max_kl_is_met_as_measured(tokenizer, limit):
-    model = hyperexpert.shrink(tiny_model("llama"), tokenizer, max_kl=limit, **QUICK)
-    share = total(model, "student") / total(model, "teacher")
-    assert model.shrink_record["held_out"]["kl"] <= limit
-    assert {1e-9: share == 1, 0.005: 0.2 < share < 1, 1e3: share < 0.2}[limit]
+def test_max_kl_is_met_as_measured(tokenizer):
+    """A limit between the extremes gets a size between them, which uses most of the limit."""
+    limits, shares = [1e-9, 0.005, 0.02, 1e3], []
+    for limit in limits:
+        model = hyperexpert.shrink(tiny_model("llama"), tokenizer, max_kl=limit, **QUICK)
+        shares.append(total(model, "student") / total(model, "teacher"))
+        least = limit / 2 if limit in limits[1:-1] else 0
+        assert least <= model.shrink_record["held_out"]["kl"] <= limit
+    assert 1 == shares[0] > shares[1] > shares[2] > shares[3] and shares[3] < 0.2
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe", "deepseek-v3", "gemma4"])
