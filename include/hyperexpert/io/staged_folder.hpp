@@ -41,7 +41,9 @@ class StagedFolder {
     while (!claim_stage()) {
     }
     check(settle());
-    ::chmod(stage_.c_str(), S_IRWXU);  // until the new files have the old ones' permissions
+    // Until the new files have the old ones' permissions. They still inherit the folder's group.
+    permissions(stage_, std::filesystem::perms{S_IRWXG | S_IRWXO},
+                std::filesystem::perm_options::remove, error);
   }
 
   StagedFolder(const StagedFolder&) = delete;

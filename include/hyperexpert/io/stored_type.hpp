@@ -2,7 +2,6 @@
 
 // The element types of files, and their conversion to ours.
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -75,11 +74,12 @@ struct Half {
     const unsigned sign = std::signbit(value) ? 0x8000 : 0;
     if (std::isnan(value)) return {0x7e00};
     if (magnitude >= 65520) return {static_cast<std::uint16_t>(sign | 0x7c00)};
-    const int exponent = std::max(std::ilogb(magnitude), -14);
-    // From 2^exponent on, there are 1024 steps to the next power, and a carry raises the exponent.
-    const auto steps = static_cast<unsigned>(std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
-    return {
-        static_cast<std::uint16_t>(sign | (static_cast<unsigned>(exponent + 14) * 1024 + steps))};
+    // Doubles near 2²⁸ are 2⁻²⁴ apart, as subnormal halves are, so that sum rounds for us.
+    if (magnitude < 0x1p-14)
+      return {static_cast<std::uint16_t>(sign | bit_cast<std::uint64_t>(magnitude + 0x1p28))};
+    const auto wide = bit_cast<std::uint64_t>(magnitude);  // with 42 more bits of fraction
+    const std::uint64_t rounded = (wide + (std::uint64_t{1} << 41) - 1 + (wide >> 42 & 1)) >> 42;
+    return {static_cast<std::uint16_t>(sign | (rounded - (std::uint64_t{1023 - 15} << 10)))};
   }
 
   HX_INLINE operator float() const {
