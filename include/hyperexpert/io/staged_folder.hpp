@@ -156,10 +156,11 @@ class StagedFolder {
     if (!names.is_open() && errno != ENOENT) return {errno, std::generic_category()};
     for (std::string name; std::getline(names, name, '\0');) {
       const Path link = folder_ / name;
-      if (read_symlink(link, error) != link_text(name)) continue;
-      rename(stage_ / "current" / name, link, error);
-      if (error == std::errc::no_such_file_or_directory) remove(link, error);
-      if (error) return error;
+      if (read_symlink(link, error) == link_text(name)) {
+        rename(stage_ / "current" / name, link, error);
+        if (error == std::errc::no_such_file_or_directory) remove(link, error);
+        if (error) return error;
+      }
       if (Path(name).has_parent_path()) ::rmdir(link.parent_path().c_str());  // if it is empty
     }
     sync_folder(folder_);

@@ -16,11 +16,12 @@
 
 namespace {
 
+int calls = 0;
+
 bool stops_by(const char* way) { return std::strcmp(std::getenv("STOP_BY"), way) == 0; }
 
 template <class Result = int, class... Arguments>
 Result counted(const char* name, bool needs_room, Arguments... arguments) {
-  static int calls = 0;
   if (++calls >= std::atoi(std::getenv("STOP_AT"))) {
     ::creat(std::getenv("STOP_MARK"), 0600);
     if (stops_by("kill")) std::_Exit(99);

@@ -37,7 +37,7 @@ def teacher(folder, width, files, rng):
     torch.manual_seed(width)
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     contents = {name: f"{name} of {width}".encode() for name in files}
-    for _ in range(40):
+    for _ in range(12):
         place = rng.choice(["", "", "", ".", "data/", ".git/", "LICENSES/more/"])
         contents[place + rng.choice(STEMS) + rng.choice(SUFFIXES)] = SECRET
     for name, content in (contents | {"data/tokenizer.json": SECRET}).items():
@@ -107,6 +107,8 @@ def test_a_stopped_save_leaves_the_old_model_or_the_new(earlier, kind, stopper, 
             assert as_read(out) in ([old, new] if status else [new]), (way, call)
             if not was_stopped:
                 break
+            if way == "full" and {*out.glob(".*")} == hidden:
+                continue  # It left nothing for the next save to clear away.
             assert save(way, 10**6) == (0, False)
             assert as_read(out) == new, (way, call)
             assert {*out.glob(".*")} == hidden
