@@ -35,7 +35,7 @@ endfunction()
 
 # `layers` covers the kernels, whose code the optimiser changes, and `methods` what is made of them.
 hyperexpert_tests_in(layers_tests core backend backend/cpu autodiff ops nn optim)
-hyperexpert_tests_in(methods_tests models io pretrained data report train distill shrink)
+hyperexpert_tests_in(methods_tests models io pretrained data report train walk distill shrink)
 hyperexpert_tests_in(threads_tests threads)
 
 # A file that names support::Backend runs on the GPU too.

@@ -19,11 +19,15 @@
 namespace example {
 
 /// Shows how far a loop is: a bar on a terminal, and a plain line every tenth of the way (or every
-/// minute) on a pipe.
+/// minute) on a pipe. Where steps have no tokens, it shows a percentage.
 class Progress {
  public:
   Progress(std::string label, hx::Index steps, hx::Index tokens_per_step, hx::Index first_step = 0)
-      : label_(std::move(label)), steps_(steps), tokens_(tokens_per_step), first_(first_step) {}
+      : label_(std::move(label)),
+        steps_(steps),
+        tokens_(tokens_per_step),
+        first_(first_step),
+        last_(first_step) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress() { end_line(); }
@@ -31,16 +35,24 @@ class Progress {
   /// `step` steps are done. The note is a few words, such as "loss 1.84".
   void update(hx::Index step, const std::string& note) {
     const double now = std::chrono::duration<double>(Clock::now() - start_).count();
-    const bool tenth = step * 10 / steps_ != (step - 1) * 10 / steps_;
+    const bool tenth = step * 10 / steps_ != std::exchange(last_, step) * 10 / steps_;
     if (!tenth && now - shown_ < (terminal_ ? 0.1 : 60)) return;
     shown_ = now;
     const double pace = now / static_cast<double>(std::max<hx::Index>(step - first_, 1));
     const bool done = step == steps_;
-    std::cout << (terminal_ ? "\r" : "") << label_ << ' ' << (terminal_ ? bar(step) : "step") << ' '
-              << step << '/' << steps_ << "  " << note << "  "
-              << hx::format_count(std::llround(static_cast<double>(tokens_) / pace))
-              << " tokens/s  " << clock_time(done ? now : pace * static_cast<double>(steps_ - step))
-              << (done ? "" : " left") << (terminal_ ? "\033[K" : "\n") << std::flush;
+    std::cout << (terminal_ ? "\r" : "") << label_ << ' ' << (terminal_ ? bar(step) + ' ' : "");
+    if (tokens_ > 0) {
+      std::cout << (terminal_ ? "" : "step ") << step << '/' << steps_ << "  " << note << "  "
+                << hx::format_count(std::llround(static_cast<double>(tokens_) / pace))
+                << " tokens/s  ";
+    } else {
+      std::cout << step * 100 / steps_ << "%  " << note << "  ";
+    }
+    if (step > first_) {
+      std::cout << clock_time(done ? now : pace * static_cast<double>(steps_ - step))
+                << (done ? "" : " left");
+    }
+    std::cout << (terminal_ ? "\033[K" : "\n") << std::flush;
     open_ = terminal_;
     if (done) end_line();
   }
@@ -75,6 +87,7 @@ class Progress {
   hx::Index steps_;
   hx::Index tokens_;
   hx::Index first_;
+  hx::Index last_;
   Clock::time_point start_ = Clock::now();
   double shown_ = 0;
   // mpirun gives its ranks a terminal even where its own output goes to a file.

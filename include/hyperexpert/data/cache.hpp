@@ -99,6 +99,11 @@ class Cache {
         hint);
   }
 
+  /// Shards that are opened when they are read.
+  explicit Cache(const std::vector<std::function<detail::Shard()>>& shards) {
+    for (const auto& open : shards) add(open);
+  }
+
   std::string name() const { return folder_.empty() ? detail::cache_in_memory : folder_.string(); }
   const std::filesystem::path& folder() const { return folder_; }
   Index rows() const { return starts_.back(); }

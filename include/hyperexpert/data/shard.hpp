@@ -46,10 +46,15 @@ struct Shard {
   }
 };
 
-inline ShardSide side_of(const Tensor<EigenCpu, float>& tensor) {
+template <class T>
+ShardSide side_of(const Tensor<EigenCpu, T>& tensor) {
   return {cache_in_memory, tensor.shape(), [tensor](Index first, Index count, float* out) {
             const Index width = tensor.shape().width();
-            std::copy_n(tensor.data() + first * width, count * width, out);
+            if constexpr (std::same_as<T, float>) {
+              std::copy_n(tensor.data() + first * width, count * width, out);
+            } else {
+              convert_values(out, tensor.data() + first * width, count * width);
+            }
           }};
 }
 

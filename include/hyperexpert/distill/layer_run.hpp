@@ -26,13 +26,26 @@ struct LayerJob {
   std::string label() const { return name.empty() ? "expert" : name; }
 };
 
+/// The generated term grows as x³ and the base as x: this factor keeps them level.
+inline double damping_of(const Scaling& scaling, const DistillOptions& options) {
+  return options.normalize ? 1 : 1 / scaling.outlier_gap;
+}
+
+template <class B, class T>
+ScaledExpert<B, T> fresh_expert(const Sizes& sizes, double damping, Rng& rng) {
+  ScaledExpert<B, T> student(sizes, rng);
+  scale_weights(student.expert.g_u.weight.value(),
+                static_cast<float>(damping) * generator_shrink(sizes));
+  return student;
+}
+
 /// A layer's candidates, ready to train. Every rank builds the same weights from the seed.
 template <class B, class T>
 struct LayerStudents {
   using Students = SideBySide<ScaledExpert<B, T>, DenseMlp<B, T>>;
 
   Scaling scaling;
-  double damping;  // the generated term grows as x³ and the base as x: this keeps them level
+  double damping;
   std::vector<std::string> names;
   Students students;
   Fitting<B, T, Students> fitting;
@@ -40,7 +53,7 @@ struct LayerStudents {
   LayerStudents(const Cache& cache, const std::vector<Candidate>& candidates,
                 const DistillOptions& options)
       : scaling(cache),
-        damping(options.normalize ? 1 : 1 / scaling.outlier_gap),
+        damping(damping_of(scaling, options)),
         students(fresh(candidates, options)),
         fitting(students, cache, scaling, recipe(candidates, damping, options), names) {}
 
@@ -56,10 +69,7 @@ struct LayerStudents {
         all.models.emplace_back(DenseMlp<B, T>(sizes.d, sizes.b, sizes.normalize, rng));
         continue;
       }
-      ScaledExpert<B, T> student(sizes, rng);
-      scale_weights(student.expert.g_u.weight.value(),
-                    static_cast<float>(damping) * generator_shrink(sizes));
-      all.models.emplace_back(std::move(student));
+      all.models.emplace_back(fresh_expert<B, T>(sizes, damping, rng));
     }
     return all;
   }

@@ -35,26 +35,6 @@ inline void scan_if_small(const Cache& cache) {
   }
 }
 
-/// Checkpoints that are there already count as room, since the run replaces them.
-inline void require_disk(const std::filesystem::path& out, double bytes) {
-  std::filesystem::path existing = absolute(out);
-  while (!exists(existing)) existing = existing.parent_path();
-  require(is_directory(existing), "cannot write into ", out.string(), ": ", existing.string(),
-          " is not a folder");
-  auto room = static_cast<double>(space(existing).available);
-  if (bytes > room && exists(out)) {
-    for (const auto& entry : std::filesystem::recursive_directory_iterator(out)) {
-      std::error_code gone;  // another rank may just have removed it
-      const auto size = static_cast<double>(entry.file_size(gone));
-      if (!gone && entry.path().filename().string().find("checkpoint") != std::string::npos)
-        room += size;
-    }
-  }
-  require(bytes <= room, out.string(), ": the experts and checkpoints need ",
-          format_count(static_cast<Index>(bytes)), " bytes, but the disk has room for ",
-          format_count(static_cast<Index>(room)));
-}
-
 /// A job's layers, and which of them are this process's. Layers are dealt to the ranks in turn or,
 /// where there are more ranks than layers, as many ranks to each layer. The rest stay idle: they
 /// could not shorten the job, and the traffic would make their layers the slowest.
@@ -156,6 +136,13 @@ inline double activations_per_token(const std::vector<Sizes>& grid, const Distil
   return most;
 }
 
+/// For each parameter: two moments and, unless it is lean, a master copy of a narrow type.
+template <class T>
+std::size_t optimizer_bytes(const DistillOptions& options) {
+  const std::size_t master = std::same_as<T, Wide<T>> ? 0 : sizeof(Wide<T>);
+  return options.lean ? 2 * sizeof(T) : 2 * sizeof(Wide<T>) + master;
+}
+
 /// Refuses a job that the memory or the disk cannot hold.
 template <class B, class T>
 void require_room(const Job& job, const std::filesystem::path& out, const DistillOptions& options,
@@ -166,8 +153,7 @@ void require_room(const Job& job, const std::filesystem::path& out, const Distil
     for (const Sizes& sizes : grid) parameters += approximate_params(sizes);
     return parameters * static_cast<double>(options.baseline ? 3 * each : each);
   };
-  const std::size_t master = std::same_as<T, Wide<T>> ? 0 : sizeof(Wide<T>);
-  const std::size_t state = options.lean ? 2 * sizeof(T) : 2 * sizeof(Wide<T>) + master;
+  const std::size_t state = optimizer_bytes<T>(options);
   if (!options.budget || !options.c.empty() || !options.b.empty() || !options.r.empty()) {
     require_memory<B>("an expert of these sizes", bytes(sizeof(T)));
   }
@@ -198,7 +184,7 @@ void require_room(const Job& job, const std::filesystem::path& out, const Distil
       files * static_cast<double>(job.unfinished()) +
       bytes(sizeof(T) + state) * static_cast<double>(job.unfinished() > 0 ? checkpoints : 0);
   const double all = world.sum(job.group.rank() == 0 ? own : 0);
-  if (world.rank() == 0) require_disk(out, all);
+  if (world.rank() == 0) require_disk(out, "the experts and checkpoints", all, "checkpoint");
 }
 
 }  // namespace hyperexpert::detail

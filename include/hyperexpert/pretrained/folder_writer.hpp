@@ -23,6 +23,14 @@ struct SavedFolder {
 
 namespace detail {
 
+/// They count from 1.
+inline std::string shard_name(std::size_t number, std::size_t count) {
+  const auto five_digits = [](std::size_t value) {
+    return std::to_string(100'000 + value).substr(1);
+  };
+  return concat("model-", five_digits(number), "-of-", five_digits(count), ".safetensors");
+}
+
 /// It holds the folder against other writers for its life, and changes nothing until `write`.
 class FolderWriter {
   using Path = std::filesystem::path;
@@ -62,8 +70,7 @@ class FolderWriter {
     Json places = Json::object();
     Index bytes = 0;
     for (std::size_t number = 0; const Path& shard : shards) {
-      const std::string name = concat("model-", five_digits(++number), "-of-",
-                                      five_digits(shards.size()), ".safetensors");
+      const std::string name = shard_name(++number, shards.size());
       const Safetensors file(shard);
       for (const std::string& tensor : file.names()) {
         require(!places.contains(tensor), file.path(), ": another shard holds ", quote(tensor));
@@ -84,10 +91,6 @@ class FolderWriter {
   static Path named(const Path& folder) {
     require(!folder.empty(), "save_decoder: the folder's name is empty");
     return folder;
-  }
-
-  static std::string five_digits(std::size_t number) {
-    return std::to_string(100'000 + number).substr(1);
   }
 
   static bool is_prose(const Path& name) {

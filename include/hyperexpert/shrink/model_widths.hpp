@@ -6,10 +6,11 @@
 #include <bit>
 #include <cstdint>
 #include <map>
+#include <utility>
 #include <vector>
 
-#include "hyperexpert/shrink/block_walk.hpp"
 #include "hyperexpert/shrink/neurons.hpp"
+#include "hyperexpert/walk/walk.hpp"
 
 namespace hyperexpert {
 
@@ -17,13 +18,17 @@ namespace hyperexpert {
 using ModelWidths = std::map<Index, std::vector<Index>>;
 
 template <class B, class T>
+std::vector<Index> widths_of(const HyperBlock<B, T>& block) {
+  std::vector<Index> widths;
+  widths.reserve(block.mlps.size());
+  for (const auto& mlp : block.mlps) widths.push_back(mlp.width());
+  return widths;
+}
+
+template <class B, class T>
 ModelWidths widths_of(const Decoder<B, T>& model, const std::vector<Index>& layers) {
   ModelWidths all;
-  for (const Index layer : layers) {
-    std::vector<Index> widths;
-    for (const auto& mlp : model.block(layer).mlps) widths.push_back(mlp.width());
-    all[layer] = widths;
-  }
+  for (const Index layer : layers) all[layer] = widths_of(model.block(layer));
   return all;
 }
 
@@ -63,16 +68,20 @@ inline ModelWidths even_widths(ModelWidths full, double keep) {
 
 /// The widths with the least predicted KL on these ids, from one budget over all the layers.
 template <class B, class T>
-ModelWidths budgeted_widths(ModelWidths full, double keep, const Decoder<B, T>& model,
-                            const Tensor<B, std::int32_t>& ids,
-                            const std::vector<Tensor<EigenCpu, float>>& sensitivities) {
-  BlockWalk<B, T> walk(model, ids);
+ModelWidths budgeted_widths(
+    ModelWidths full, double keep, const LayerSource<B, T>& teacher, const HostIds& ids,
+    const std::vector<Tensor<EigenCpu, float>>& sensitivities,
+    const OnPiece& on_piece = [](Index, Index) {}) {
+  Walk<B, T> walk(teacher, {ids}, {.on_piece = on_piece});
   std::vector<WidthCosts> mlps;
   double parameters = 0;
   for (const auto& entry : full) {
     const Cache cache = walk.advance_to(entry.first);
     const PredictedKl<B, T> loss(cache, sensitivities.at(static_cast<std::size_t>(entry.first)));
-    for (const WidthCosts& mlp : Neurons<B, T>(model.block(entry.first), cache, loss).costs()) {
+    const auto layer = teacher.layer(entry.first);
+    require(layer->block() != nullptr, "budgeted_widths: layer ", entry.first,
+            " holds no HyperBlock");
+    for (const WidthCosts& mlp : Neurons<B, T>(*layer->block(), cache, loss).costs()) {
       parameters += static_cast<double>(mlp.width() * mlp.per_neuron);
       mlps.push_back(mlp);
     }
@@ -84,6 +93,15 @@ ModelWidths budgeted_widths(ModelWidths full, double keep, const Decoder<B, T>& 
     for (Index& width : entry.second) width = *next++;
   }
   return full;
+}
+
+/// The same for a model in memory.
+template <class B, class T>
+ModelWidths budgeted_widths(ModelWidths full, double keep, const Decoder<B, T>& model,
+                            const Tensor<B, std::int32_t>& ids,
+                            const std::vector<Tensor<EigenCpu, float>>& sensitivities) {
+  return budgeted_widths(std::move(full), keep, LayerSource<B, T>(model), copy_to<EigenCpu>(ids),
+                         sensitivities);
 }
 
 }  // namespace hyperexpert

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "hyperexpert/nn/hyper_block.hpp"
-#include "hyperexpert/shrink/gram.hpp"
-#include "hyperexpert/shrink/predicted_kl.hpp"
+#include "hyperexpert/walk/gram.hpp"
+#include "hyperexpert/walk/predicted_kl.hpp"
 
 namespace hyperexpert::detail {
 

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/shrink/host_matrix.hpp"
+#include "hyperexpert/walk/host_matrix.hpp"
 
 namespace hyperexpert::detail {
 

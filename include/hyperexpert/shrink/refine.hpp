@@ -10,8 +10,8 @@
 
 #include "hyperexpert/nn/hyper_block.hpp"
 #include "hyperexpert/optim/adamw.hpp"
-#include "hyperexpert/shrink/predicted_kl.hpp"
 #include "hyperexpert/train/student_steps.hpp"
+#include "hyperexpert/walk/predicted_kl.hpp"
 
 namespace hyperexpert {
 

@@ -6,12 +6,14 @@
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "hyperexpert/shrink/defaults.hpp"
 #include "hyperexpert/shrink/model_widths.hpp"
 #include "hyperexpert/shrink/refine.hpp"
-#include "hyperexpert/shrink/sensitivity.hpp"
+#include "hyperexpert/walk/job_options.hpp"
 
 namespace hyperexpert {
 
@@ -25,29 +27,64 @@ struct ShrinkOptions {
   double keep = 0;              // the share of the chosen layers' MLP parameters that stays
   std::vector<Index> layers{};  // none is all
   bool portable = false;        // even widths, for a stock checkpoint
-  double passes = 2;            // of training; with 0, neurons are only chosen and refitted
-  Index survey_tokens = 8192;   // for the sensitivities and the budget
+  /// Of training; by default as ShrinkDefaults says. With 0, neurons are only chosen and refitted.
+  std::optional<double> passes{};
+  Index survey_tokens = ShrinkDefaults::survey_tokens;
   std::uint64_t seed = 0;
   std::function<void(const ShrunkLayer&)> on_layer{};
+  bool exact = false;  // without Bf16Products
+  // These two are for a model's folder.
+  Index tokens = 49152;  // for the model to write, where no ids are given
+  JobOptions job{};
 };
 
 namespace detail {
 
-/// `count` sequences that lie evenly over the ids, and the others.
-template <class B>
-std::pair<Tensor<B, std::int32_t>, Tensor<B, std::int32_t>> spread_sample(
-    const Tensor<B, std::int32_t>& ids, Index count) {
-  const Index all = ids.shape()[0];
-  count = std::min(count, all);
-  Tensor<B, std::int32_t> some(ids.shape().with(0, count));
-  Tensor<B, std::int32_t> others(ids.shape().with(0, all - count));
-  for (Index row = 0; row < all; ++row) {
-    const Index taken = row * count / all;
-    const bool is_taken = (row + 1) * count / all > taken;
-    (is_taken ? some.slice(taken, taken + 1) : others.slice(row - taken, row - taken + 1))
-        .assign(ids.slice(row, row + 1));
+/// `full` are the chosen layers' present widths.
+HX_COLD void check_shrinking(const ModelWidths& full, Index depth, const ShrinkOptions& options) {
+  require(options.keep > 0 && options.keep < 1,
+          "`keep` must be between 0 and 1, such as 0.75, but is ", options.keep);
+  require_rate("shrink", "`passes`", options.passes.value_or(0));
+  require(options.passes <= 1000, "shrink: `passes` must be at most 1000, but is ",
+          options.passes.value_or(0));
+  require_positive("shrink", "survey_tokens", options.survey_tokens);
+  require(!options.portable || std::ssize(full) == depth,
+          "a `portable` model has one width for all its layers, so it cannot take `layers`");
+  if (options.portable) even_widths(full, options.keep);
+  const Index step = width_step(full, options.portable);
+  Index least = 0;
+  Index all = 0;
+  for (const auto& [layer, widths] : full) {
+    least += std::min(widths.front(), step);
+    all += std::reduce(widths.begin(), widths.end());
   }
-  return {some, others};
+  require(static_cast<double>(least) <= options.keep * static_cast<double>(all) + 1e-6,
+          "`keep` is ", options.keep, ", but the narrowest blocks have ", least, " of the ", all,
+          " neurons");
+}
+
+inline double passes_for(const ShrinkOptions& options, const ModelWidths& full, Index tokens) {
+  const auto is_routed = [](const auto& entry) { return entry.second.size() > 1; };
+  return options.passes.value_or(
+      ShrinkDefaults::passes(tokens, std::any_of(full.begin(), full.end(), is_routed)));
+}
+
+/// Chooses, refits and trains. A block that loses no neuron stays as it is. The result has no
+/// gradients to keep.
+template <class B, class T>
+HyperBlock<B, T> shrunk_block(const HyperBlock<B, T>& teacher, const Cache& cache,
+                              const Tensor<EigenCpu, float>& sensitivity, double passes,
+                              const ShrinkOptions& options, ShrunkLayer& layer,
+                              const TrainCallbacks& callbacks = {}) {
+  const PredictedKl<B, T> loss(cache, sensitivity);
+  const bool is_whole = layer.widths == widths_of(teacher);
+  const HyperBlock<B, T> student = is_whole
+                                       ? HyperBlock<B, T>(teacher.form, teacher.tensors())
+                                       : Neurons<B, T>(teacher, cache, loss).narrowed(layer.widths);
+  const std::uint64_t seed = options.seed + static_cast<std::uint64_t>(layer.layer);
+  layer.kl =
+      refine(student, cache, loss, {.passes = is_whole ? 0 : passes, .seed = seed}, callbacks);
+  return {student.form, student.tensors()};
 }
 
 }  // namespace detail
@@ -56,16 +93,10 @@ std::pair<Tensor<B, std::int32_t>, Tensor<B, std::int32_t>> spread_sample(
 /// before the long wait for a text.
 template <class B, class T>
 ModelWidths check_shrink(const Decoder<B, T>& model, const ShrinkOptions& options) {
-  require(options.keep > 0 && options.keep < 1,
-          "`keep` must be between 0 and 1, such as 0.75, but is ", options.keep);
-  detail::require_rate("shrink", "`passes`", options.passes);
-  detail::require_positive("shrink", "survey_tokens", options.survey_tokens);
   std::vector<Index> all(model.layers.size());
   std::iota(all.begin(), all.end(), 0);
   ModelWidths full = widths_of(model, options.layers.empty() ? all : options.layers);
-  require(!options.portable || full.size() == all.size(),
-          "a `portable` model has one width for all its layers, so it cannot take `layers`");
-  if (options.portable) even_widths(full, options.keep);
+  detail::check_shrinking(full, model.depth(), options);
   return full;
 }
 
@@ -75,35 +106,28 @@ template <class B, class T>
 double shrink(Decoder<B, T>& model, const Tensor<B, std::int32_t>& ids,
               const ShrinkOptions& options) {
   const ModelWidths full = check_shrink(model, options);
-  constexpr Index least_tokens = 128;
-  require(ids.shape().rank() == 2 && ids.shape()[0] > 1 && ids.size() >= least_tokens,
-          "shrink: the ids have shape ", ids.shape(),
-          ", but must be [sequences, time], with at least two sequences and ", least_tokens,
-          " tokens");
-  detail::check_prompt(ids.to_vector(), model.options().vocab_size, "shrink");
-  const auto [held_out, text] = detail::spread_sample(ids, detail::ceil_div(ids.shape()[0], 24));
-  const Tensor<B, T> teacher = model.hidden(held_out);
+  const Bf16Products products(!options.exact);
+  const LayerSource<B, T> teacher(model);
+  const WalkText text = WalkText::split(ids);
+  Walk<B, T> walk(teacher, text);
 
   Rng rng(options.seed);
-  const auto sample =
-      detail::spread_sample(text, detail::ceil_div(options.survey_tokens, ids.shape()[1])).first;
-  const auto sensitivity = sensitivities(model, sample, rng, full.begin()->first);
+  const HostIds sample = text.sample(options.survey_tokens);
+  const auto sensitivity = sensitivities(teacher, sample, rng, full.begin()->first);
   const ModelWidths plan = options.portable
                                ? even_widths(full, options.keep)
-                               : budgeted_widths(full, options.keep, model, sample, sensitivity);
-
-  BlockWalk<B, T> walk(model, text);
+                               : budgeted_widths(full, options.keep, teacher, sample, sensitivity);
+  const double passes = detail::passes_for(options, full, text.training.size());
   for (const auto& [layer, widths] : plan) {
     const Cache cache = walk.advance_to(layer);
-    const PredictedKl<B, T> loss(cache, sensitivity[static_cast<std::size_t>(layer)]);
-    HyperBlock<B, T> student = Neurons<B, T>(model.block(layer), cache, loss).narrowed(widths);
-    const Refined kl = refine(student, cache, loss, {.passes = options.passes, .seed = rng.next()});
-    // A new block on the same tensors has no gradients to keep.
-    model.splice(layer, HyperBlock<B, T>(student.form, student.tensors())).train_norms();
-    walk.note_replacement();
-    if (options.on_layer) options.on_layer({layer, widths, kl});
+    ShrunkLayer done{layer, widths};
+    const auto& own = sensitivity[static_cast<std::size_t>(layer)];
+    model.splice(layer, detail::shrunk_block(model.block(layer), cache, own, passes, options, done))
+        .train_norms();
+    walk.replace(teacher.layer(layer));
+    if (options.on_layer) options.on_layer(done);
   }
-  return model.kl_divergence(held_out, teacher).item();
+  return walk.finish().students;
 }
 
 }  // namespace hyperexpert

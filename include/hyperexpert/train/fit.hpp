@@ -28,6 +28,7 @@ struct FitOptions {
   Index chunk = 1;              // StreamOptions::chunk
   std::filesystem::path out{};  // none: no checkpoint, log or report
   RunOptions run{};
+  bool log_held_out = true;  // errors on a sample, 15 times in a run that has a log
 };
 
 namespace detail {
@@ -147,7 +148,7 @@ class Fitting {
       record.update({{"gradient_norm", report.gradient_norm}, {"lr", lr}});
       log.write(record);
     }
-    if (!every(std::max<Index>(options_.steps / 15, 10))) return;
+    if (!options_.log_held_out || !every(std::max<Index>(options_.steps / 15, 10))) return;
     Record record{{"event", "held_out"}, {"step", step}};
     for (std::size_t i = 0; const Errors& found : errors(1024)) record[names_.at(i++)] = found;
     log.write(record);

@@ -4,6 +4,7 @@
 
 #include <sys/file.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <string>
 #include <system_error>
@@ -11,6 +12,7 @@
 
 #include "hyperexpert/data/layer_folders.hpp"
 #include "hyperexpert/io/atomic_file.hpp"
+#include "hyperexpert/report/markup.hpp"
 
 namespace hyperexpert {
 namespace detail {
@@ -23,6 +25,32 @@ inline void make_folder(const std::filesystem::path& path) {
 
 /// Does nothing to a folder that holds anything, or to a link.
 inline void remove_if_empty(const std::filesystem::path& folder) { ::rmdir(folder.c_str()); }
+
+/// The bytes that can be written into a folder, which need not exist yet.
+HX_COLD double free_bytes(const std::filesystem::path& out) {
+  std::filesystem::path existing = absolute(out);
+  while (!exists(existing)) existing = existing.parent_path();
+  require(is_directory(existing), "cannot write into ", out.string(), ": ", existing.string(),
+          " is not a folder");
+  return static_cast<double>(space(existing).available);
+}
+
+/// Files that are there already, with `replaced` in their names, count as room.
+HX_COLD void require_disk(const std::filesystem::path& out, const char* what, double bytes,
+                          const char* replaced) {
+  double room = free_bytes(out);
+  if (bytes > room && exists(out)) {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(out)) {
+      std::error_code gone;  // another rank may just have removed it
+      const auto size = static_cast<double>(entry.file_size(gone));
+      if (!gone && entry.path().filename().string().find(replaced) != std::string::npos)
+        room += size;
+    }
+  }
+  require(bytes <= room, out.string(), ": ", what, " need ",
+          format_count(static_cast<Index>(std::min(bytes, 9e18))),
+          " bytes, but the disk has room for ", format_count(static_cast<Index>(room)));
+}
 
 }  // namespace detail
 

@@ -26,7 +26,7 @@ def test_the_shrink_example_writes_a_stock_checkpoint(name, dtype, tmp_path):
     student = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert student.dtype == dtype
     assert student.config.intermediate_size == (8 if name == "granitemoe" else 12)
-    run("shrink", *flags, "--out", tmp_path / "out", error=["already holds"])
+    run("shrink", *flags, "--seed", 1, "--out", tmp_path / "out", error=["--seed", "--overwrite"])
     run(
         "shrink", *flags, "--layers", 1, "--out", tmp_path / "new", error=["--portable", "--layers"]
     )

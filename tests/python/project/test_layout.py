@@ -7,7 +7,7 @@ from tiny import ROOT
 
 HEADERS = ROOT / "include/hyperexpert"
 ORDER = ["core", "backend", "autodiff", "ops", "nn", "models", "optim", "io", "mpi"]
-ORDER += ["pretrained", "data", "report", "train", "distill", "shrink"]
+ORDER += ["pretrained", "data", "report", "train", "walk", "distill", "shrink"]
 FOLDERS = [folder for folder in ORDER if (HEADERS / folder).is_dir()]
 
 

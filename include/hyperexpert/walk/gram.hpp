@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "hyperexpert/shrink/host_matrix.hpp"
+#include "hyperexpert/walk/host_matrix.hpp"
 
 namespace hyperexpert {
 

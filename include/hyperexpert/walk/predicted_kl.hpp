@@ -54,6 +54,15 @@ struct Difference {
   HX_KERNEL void operator()(Index i) const { out[i] = static_cast<T>(widen(a[i]) - widen(b[i])); }
 };
 
+/// e and M e, both [rows, width] in a tape's scratch.
+template <class T>
+struct SensedError {
+  Index rows;
+  Index width;
+  const T* error;
+  Wide<T>* slope;
+};
+
 template <class T>
 struct PredictedKlRow {
   RelativeWeight weigh;
@@ -100,20 +109,27 @@ class PredictedKl {
 
   Variable<B, Wide<T>> operator()(Recorder<B>& tape, const Variable<B, T>& prediction,
                                   const Batch<B, T>& batch) const {
-    const Index rows = batch.y.shape().rows();
-    const Index d = sensitivity_.shape()[0];
-    require(prediction.shape() == batch.y.shape() && batch.y.shape().width() == d,
-            "PredictedKl: the prediction has shape ", prediction.shape(), " and y ",
-            batch.y.shape(), ", but both must be [..., ", d, "]");
-    T* error = workspace<T>(tape, rows * d);
-    auto* slope = workspace<Wide<T>>(tape, rows * d);
+    const auto [rows, d, error, slope] = error_of(tape, prediction, batch.y);
     auto* values = workspace<Wide<T>>(tape, rows);
-    for_each_element<B>(rows * d, detail::Difference<T>{prediction.data(), batch.y.data(), error});
-    multiply_matrices<B>(Product<T, Wide<T>>{rows, d, d, matrix<T>(error, d),
-                                             matrix(on_device_.data(), d), slope, d});
     for_each_row<B>(rows, d,
                     detail::PredictedKlRow<T>{weight_, d, batch.y.data(), error, slope, values});
     return detail::mean_of_rows(tape, "PredictedKl", prediction, values, slope);
+  }
+
+  /// For a loss that weighs the tokens in another way.
+  detail::SensedError<T> error_of(Recorder<B>& tape, const Variable<B, T>& prediction,
+                                  const Tensor<B, T>& y) const {
+    const Index rows = y.shape().rows();
+    const Index d = sensitivity_.shape()[0];
+    require(prediction.shape() == y.shape() && y.shape().width() == d,
+            "PredictedKl: the prediction has shape ", prediction.shape(), " and y ", y.shape(),
+            ", but both must be [..., ", d, "]");
+    T* error = workspace<T>(tape, rows * d);
+    auto* slope = workspace<Wide<T>>(tape, rows * d);
+    for_each_element<B>(rows * d, detail::Difference<T>{prediction.data(), y.data(), error});
+    multiply_matrices<B>(Product<T, Wide<T>>{rows, d, d, matrix<T>(error, d),
+                                             matrix(on_device_.data(), d), slope, d});
+    return {rows, d, error, slope};
   }
 
   /// The loss of predict(tape, x) over the cache's held-out rows.
