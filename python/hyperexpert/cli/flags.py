@@ -100,7 +100,7 @@ def add_job_flags(parser: ArgumentParser, without_text: str) -> None:
     """Of one that compares two models."""
     add_model_flags(parser, without_text)
     add = parser.add_argument
-    add("--compute-dtype", choices=DTYPES, help="fp32 with bf16 products, or a GPU's: as stored")
+    add("--compute-dtype", choices=DTYPES, help="fp32 with 16-bit products, or a GPU's: as stored")
     add("--max-memory", type=memory_size, metavar="SIZE", help="such as 2GiB (the machine's)")
     add, about = parser.add_argument_group("for one job").add_argument, "its prompts or messages"
     add(

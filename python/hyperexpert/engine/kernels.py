@@ -39,7 +39,7 @@ class EngineKernels(TorchFunctionMode):
 
 @contextmanager
 def bf16_products(wanted: bool = True) -> Iterator[None]:
-    """The engine's large products round their factors to bf16, on a CPU that is faster so. Sums and
+    """The engine's large products round their factors to 16 bits, on a CPU that is faster so. All
     tensors stay in fp32. What is reported or checked runs with False."""
     before = _engine.use_bf16_products(wanted)
     try:

@@ -29,6 +29,7 @@ except ImportError:
 
 FORMAT_VERSION = 1
 NORMALIZE_EPS = 1e-5
+FEW_TOKENS = 8  # Below this, the time goes to reading the weights.
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -60,6 +61,9 @@ class Generator(Matrix):
             return linear(z, self.weight)
         columns = v.shape[1]
         if columns**2 > len(self.weight):  # Few rows, as U has: the weight is [r, d, c].
+            if len(z) < FEW_TOKENS or not torch.is_grad_enabled():
+                # Forming U reads the weight along its rows, and costs more only in training.
+                return (self.forward(z).unflatten(1, (-1, columns)) @ v[:, :, None])[:, :, 0]
             rows = torch.split(self.weight, columns)
             return torch.stack([(linear(v, g.T) * z).sum(1) for g in rows], 1)
         outer = (v[:, :, None] * z[:, None]).flatten(1)  # The weight is [d, r * c].
@@ -74,6 +78,11 @@ class GatedRows(Matrix):
     """
 
     def forward(self, x: Tensor, rows: Tensor | None = None, *, transposed: bool = False) -> Tensor:
+        in_16_bits = x.is_cpu and x.dtype == self.weight.dtype and x.dtype.itemsize == 2
+        if transposed and in_16_bits and len(x) < FEW_TOKENS and not torch.is_grad_enabled():
+            # A sum of rows: PyTorch multiplies 16-bit weights slowly in this layout.
+            rows = torch.arange(x.shape[1]).expand(x.shape) if rows is None else rows
+            return functional.embedding_bag(rows, self.weight, mode="sum", per_sample_weights=x)
         if rows is None:
             return linear(x, self.weight.T if transposed else self.weight)
         chosen = functional.embedding(rows, self.weight)

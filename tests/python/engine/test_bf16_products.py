@@ -1,4 +1,4 @@
-"""Where the CPU has bf16 products, the bulk of a job uses them and what it reports does not."""
+"""Where the CPU has 16-bit products, the bulk of a job uses them and what it reports does not."""
 
 import copy
 
@@ -14,7 +14,7 @@ from hyperexpert.pipeline.workspace import Workspace
 from tiny import LLAMA, VOCABULARY
 
 pytestmark = pytest.mark.skipif(
-    not _engine.instruction_set().endswith("bf16"), reason="this CPU has no bf16 products"
+    _engine.instruction_set() in ("portable", "neon"), reason="this CPU has no 16-bit products"
 )
 
 
@@ -26,7 +26,8 @@ def test_the_factors_are_rounded_only_inside_the_context():
         with bf16_products(False):
             assert torch.equal(ops.linear(x, weight), exact)
     assert torch.equal(ops.linear(x, weight), exact)
-    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 4e-3
+    least, most = (1e-3, 4e-3) if _engine.instruction_set().endswith("bf16") else (5e-5, 4e-4)
+    assert least < (rounded - exact).norm() / exact.norm() < most
 
 
 @torch.no_grad()

@@ -122,3 +122,16 @@ def test_distill_trains_it_and_refuses_mistakes():
     ]:
         with pytest.raises(ValueError, match=cause):
             hyperexpert.distill(x, y, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("form", "top_k"), [("reference", None), ("gated", None), ("gated", 2)])
+def test_decoding_in_16_bits_agrees_with_a_whole_batch(form, top_k, dtype):
+    torch.manual_seed(0)
+    expert = GemmaHyperExpert(WIDTH, 16, 3, 0, form=form, top_k=top_k).to(dtype)
+    for parameter in expert.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    x = torch.randn(9, WIDTH).to(dtype)
+    expected = expert.change(x)[:2].float()
+    with torch.no_grad():
+        assert (expert.change(x[:2]) - expected).norm() < 1.5e-2 * expected.norm()
