@@ -96,9 +96,11 @@ class PackedProduct {
           strip.stride = block.c_stride;
         }
       }
+      const bool finishes = last && strip.out == sums;
+      for (Index i = 0; finishes && i < strip.rows; ++i)
+        prefetch_run(block.c + (row + i) * block.c_stride, 0, columns * Index{sizeof(Out)});
       kernel_.multiply_strip(strip);
-      if (last && strip.out == sums)
-        finish(block_of(block, row, tile_rows, 0, columns), sums, sums_stride);
+      if (finishes) finish(block_of(block, row, tile_rows, 0, columns), sums, sums_stride);
     }
   }
 

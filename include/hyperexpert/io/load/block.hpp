@@ -47,13 +47,19 @@ HX_COLD BlockForm read_form(const JsonFields& fields) {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
+/// What a layer is built on before its matrix is rounded. Nothing may read it.
+template <class B, class T>
+Tensor<B, T> shape_alone(const Shape& shape) {
+  static T none;
+  return Tensor<B, T>::view(shape, {&none, static_cast<std::size_t>(shape.size())});
+}
+
 template <class B, class T>
 HyperBlock<B, T> block_from(const StoredTensors& sources, const BlockForm& form, Weights weights) {
   NamedTensors<B, T> tensors;
   for (const auto& [name, source] : sources) {
-    tensors[name] = is_rounded(weights, name, source.shape)
-                        ? Tensor<B, T>::uninitialized(source.shape)
-                        : source.template read<B, T>();
+    tensors[name] = is_rounded(weights, name, source.shape) ? shape_alone<B, T>(source.shape)
+                                                            : source.template read<B, T>();
   }
   HyperBlock<B, T> block(form, std::move(tensors));
   round_matrices<B, T>(block, weights, [&](const std::string& name) { return sources.at(name); });

@@ -31,6 +31,7 @@ void round_matrices(const M& module, Weights weights, const SourceOf& source_of)
   for_each_parameter(module, [&](std::string_view name, const Parameter<B, T>& parameter) {
     if (!is_rounded(weights, name, parameter.shape())) return;
     const AnyTensor original = read_as(source_of(std::string(name)), dtype_of<T>);
+    hold_in_int8(parameter, nullptr);  // first, so that the matrix can take the same memory
     hold_in_int8(parameter, std::make_shared<Int8Matrix<B, T>>(parameter.shape(), original.read));
   });
 }
