@@ -1,7 +1,7 @@
 """hx::Decoder beside transformers and llama.cpp, on one model's folder, as a Markdown table.
 
 Each reads a prompt of 512 tokens, generates 64 from one, and takes an SGD step on 2 x 512 (or only
-its gradient). With --check it compares our fp32 logits with transformers' instead.
+its gradient). With --check it compares our logits in each type with transformers' in fp32 instead.
 """
 
 import argparse
@@ -22,6 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build/release/benchmarks/decoder_speed"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+OURS = {dtype: ["--dtype", dtype] for dtype in DTYPES}
+OURS |= {"rounded": ["--dtype", "fp32", "--rounded"], "int8": ["--dtype", "bf16", "--int8"]}
 TOKENS = {"prompt": 512, "generate": 64, "gradient": 1024, "step": 1024}
 SMOLLM2: dict[str, Any] = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 SMOLLM2 |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -35,7 +37,7 @@ def output_of(command: list[Any], threads: int) -> str:
 
 
 def ours(flags: argparse.Namespace, dtype: str) -> Seconds:
-    command = [flags.program, "--model", flags.model, "--dtype", dtype, "--seconds", flags.seconds]
+    command = [flags.program, "--model", flags.model, *OURS[dtype], "--seconds", flags.seconds]
     command += ["--device", flags.device, "--tasks", *flags.tasks]
     lines = output_of(command, flags.threads).splitlines()
     return {task: float(seconds) for task, seconds in map(str.split, lines)}
@@ -93,33 +95,37 @@ def of_llama_cpp(flags: argparse.Namespace) -> Seconds:
 @torch.inference_mode()
 def check_logits(flags: argparse.Namespace) -> None:
     text = flags.check.read_text(encoding="utf-8")[:20_000]
-    ids = torch.tensor([AutoTokenizer.from_pretrained(flags.model)(text).input_ids[:512]])
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "ids.npy")
-        np.save(file, ids.numpy())
-        output_of([flags.program, "--model", flags.model, "--logits", file], flags.threads)
-        own = torch.from_numpy(np.load(file))
-    theirs = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)(ids).logits
-    errors = ((own - theirs).norm(dim=-1) / theirs.norm(dim=-1))[0]
-    print(
-        f"The relative error of {len(errors)} tokens' logits is "
-        f"{(own - theirs).norm() / theirs.norm():.1e}, and at most {errors.max():.1e}, at token "
-        f"{errors.argmax()}. The likeliest token differs at "
-        f"{(own.argmax(-1) != theirs.argmax(-1)).sum()} of them."
-    )
+    ids = torch.tensor([AutoTokenizer.from_pretrained(flags.model)(text).input_ids[:1024]])
+    exact = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)(ids).logits
+    found = {"transformers": exact}
+    print("| | From | KL | Relative error |\n|---|---|---|---|")
+    for dtype in flags.dtypes:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "ids.npy")
+            np.save(file, ids.numpy())
+            command = [flags.program, "--model", flags.model, *OURS[dtype], "--logits", file]
+            output_of(command, flags.threads)
+            own = torch.from_numpy(np.load(file))
+        for name, theirs in found.items():
+            given, wanted = (logits[0].double().log_softmax(-1) for logits in (own, theirs))
+            kl = functional.kl_div(given, wanted, reduction="batchmean", log_target=True)
+            print(f"| {dtype} | {name} | {kl:.1e} | {(own - theirs).norm() / theirs.norm():.1e} |")
+        if dtype == "bf16":
+            found[dtype] = own
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--dtypes", nargs="+", choices=OURS, default=list(DTYPES))
+    parser.add_argument("--peer-dtypes", nargs="*", choices=DTYPES, default=list(DTYPES))
     parser.add_argument(
         "--tasks", nargs="+", choices=TOKENS, default=["step", "prompt", "generate"]
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--random", action="store_true", help="first write a model to the folder")
     parser.add_argument("--check", type=Path, metavar="TEXT")
-    parser.add_argument("--gguf", type=Path, help="the model in bf16, for llama.cpp")
+    parser.add_argument("--gguf", type=Path, help="the model for llama.cpp, beside our last type")
     parser.add_argument("--llama-bench", default="llama-bench")
     parser.add_argument("--program", type=Path, default=PROGRAM)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -136,8 +142,9 @@ def main() -> None:
     print("| Tokens a second | hx::Decoder | transformers | llama.cpp |\n|---|---|---|---|")
     for dtype in flags.dtypes:
         own = ours(flags, dtype)
-        llama_cpp = of_llama_cpp(flags) if flags.gguf and dtype == "bf16" else {}
-        others = of_transformers(flags, dtype), llama_cpp
+        llama_cpp = of_llama_cpp(flags) if flags.gguf and dtype == flags.dtypes[-1] else {}
+        others = of_transformers(flags, dtype) if dtype in flags.peer_dtypes else {}, llama_cpp
+        print(f"| peak MB, {dtype} | {own.pop('peak_bytes') / 1e6:.0f} | | |")
         for task, seconds in own.items():
             cells = [f"{task}, {dtype}", f"{TOKENS[task] / seconds:.1f}"]
             cells += [

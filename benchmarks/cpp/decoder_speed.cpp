@@ -26,8 +26,8 @@ void time_task(const std::string& task, double seconds, const Work& work) {
 }
 
 template <class B, class T>
-void measure(const std::string& folder, const std::vector<std::string>& tasks, double seconds) {
-  const auto model = hx::load_decoder<B, T>(folder);
+void measure(const hx::Decoder<B, T>& model, const std::vector<std::string>& tasks,
+             double seconds) {
   hx::Rng rng(1);
   const auto tokens = [&](std::size_t count) {
     std::vector<std::int32_t> ids(count);
@@ -62,9 +62,9 @@ void measure(const std::string& folder, const std::vector<std::string>& tasks, d
 }
 
 /// Replaces the ids in a .npy file by their logits.
-void write_logits(const std::string& folder, const std::string& file) {
-  using B = hx::EigenCpu;
-  hx::save_npy(file, hx::load_decoder<B, float>(folder)(hx::read_ids<B>(file)).logits);
+template <class B, class T>
+void write_logits(const hx::Decoder<B, T>& model, const std::string& file) {
+  hx::save_npy(file, hx::cast<float>(model(hx::read_ids<B>(file)).logits));
 }
 
 }  // namespace
@@ -83,8 +83,18 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): the fla
       ->check(CLI::IsMember({"prompt", "generate", "gradient", "step"}));
   app.add_option("--seconds", seconds, "For each task")->check(CLI::PositiveNumber);
   app.add_option("--logits", logits, "Time nothing: turn the ids in this .npy file into logits");
+  bool int8 = false;
+  bool rounded = false;
+  app.add_flag("--int8", int8, "Hold the weights in 8 bits");
+  app.add_flag("--rounded", rounded, "Under hx::Bf16Products");
   return example::run(app, argc, argv, [&] {
-    if (!logits.empty()) return write_logits(folder, logits);
-    target.dispatch([&]<class B, class T>() { measure<B, T>(folder, tasks, seconds); });
+    target.dispatch([&]<class B, class T>() {
+      const hx::Bf16Products products(rounded);
+      const auto model = hx::load_decoder<B, T>(
+          folder, {.weights = int8 ? hx::Weights::int8 : hx::Weights::stored});
+      if (!logits.empty()) return write_logits(model, logits);
+      measure(model, tasks, seconds);
+      std::cout << "peak_bytes " << benchmark::peak_resident_bytes() << '\n';
+    });
   });
 }

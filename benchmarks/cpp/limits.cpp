@@ -87,10 +87,20 @@ void report(double bf16_peak = 0) {
 
 void measure() {
 #ifdef HX_X86
-  if (hx::cpu_isa() == hx::CpuIsa::avx512_bf16)
-    return report<cpu::Avx512>(peak_flops<cpu::Avx512Bf16>(2));
-  if (hx::cpu_isa() == hx::CpuIsa::avx512) return report<cpu::Avx512>();
-  if (hx::cpu_isa() == hx::CpuIsa::avx2) return report<cpu::Avx2>();
+  switch (hx::cpu_isa()) {
+    case hx::CpuIsa::avx512_bf16:
+      return report<cpu::Avx512>(peak_flops<cpu::Avx512Bf16>(2));
+    case hx::CpuIsa::avx512_vnni:
+      return report<cpu::Avx512>(peak_flops<cpu::Avx512Vnni>(2));
+    case hx::CpuIsa::avx512:
+      return report<cpu::Avx512>(peak_flops<cpu::Avx512Fixed>(2));
+    case hx::CpuIsa::avx_vnni:
+      return report<cpu::Avx2>(peak_flops<cpu::AvxVnni>(2));
+    case hx::CpuIsa::avx2:
+      return report<cpu::Avx2>(peak_flops<cpu::Avx2Fixed>(2));
+    default:
+      break;
+  }
 #elif defined(HX_NEON)
   if (hx::cpu_isa() == hx::CpuIsa::neon_bf16)
     return report<cpu::Neon>(peak_flops<cpu::NeonBf16>(2));
