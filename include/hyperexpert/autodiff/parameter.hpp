@@ -47,6 +47,14 @@ class Parameter {
   }
   friend const auto& int8_matrix(const Parameter& parameter) { return parameter.state_->int8; }
 
+  /// An adapter's weights in Wide<T>, which optimizers take as their master copy. Otherwise empty.
+  friend Tensor<B, Wide<T>>& adapter_master(const Parameter& parameter) {
+    return parameter.state_->adapter_master;
+  }
+  friend bool is_adapter(const Parameter& parameter) {
+    return adapter_master(parameter).size() > 0;
+  }
+
   /// False until a backward pass reaches the parameter, and again after zero_grad().
   bool has_grad() const { return state_->slot.written; }
 
@@ -93,6 +101,7 @@ class Parameter {
     Shape shape;
     Tensor<B, T> value;  // or
     std::shared_ptr<const detail::Int8Matrix<B, T>> int8;
+    Tensor<B, Wide<T>> adapter_master;
     Tensor<B, T> gradient;
     detail::GradientSlot slot;
     std::conditional_t<std::same_as<T, bfloat16>, detail::GradientTotal<B>, detail::NoGradientTotal>

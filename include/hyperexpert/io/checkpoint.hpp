@@ -97,7 +97,7 @@ class OptimizerSlots final : public OptimizerState {
   OptimizerSlots(StateDict& state, const Safetensors* source) : state_(&state), source_(source) {}
 
   void add(const std::string& name, const AnyTensor& tensor) override {
-    state_->add(concat(training_prefix, "optimizer/", name), tensor);
+    if (!is_left_out(name)) state_->add(concat(training_prefix, "optimizer/", name), tensor);
   }
   void add(const std::string& name, Index* counter) override {
     add(name, host_number(DType::int64, counter));
@@ -106,6 +106,7 @@ class OptimizerSlots final : public OptimizerState {
   /// Where the file has no such counter, all is wanted, so that the error names all that is
   /// missing.
   std::optional<Index> incoming(const std::string& name) const override {
+    if (is_left_out(name)) return 0;
     if (source_ == nullptr) return {};
     const std::string key = concat(training_prefix, "optimizer/", name);
     Index count = 1;
@@ -115,6 +116,10 @@ class OptimizerSlots final : public OptimizerState {
   }
 
  private:
+  bool is_left_out(const std::string& name) const {
+    return state_->left_out.contains(name.substr(0, name.rfind('.')));
+  }
+
   StateDict* state_;
   const Safetensors* source_;
 };
@@ -192,10 +197,11 @@ inline TrainingState load_training(const Safetensors& file, const StateDict& wei
 
 /// Writes the weights, the optimizer's master weights, moments, step counts and rate, the dropout
 /// streams and the state. It replaces an earlier checkpoint only once it is complete and on disk.
+/// Of a model with adapters, it leaves out what is frozen.
 template <class M>
 void save_checkpoint(const std::filesystem::path& path, const M& module, Optimizer& optimizer,
                      const TrainingState& state) {
-  detail::save_training(path, detail::StateDict(module), optimizer, state);
+  detail::save_training(path, detail::StateDict(module).without_base(), optimizer, state);
 }
 
 /// Restores all of that, so that training goes on to the same bits. If the settings, the model or
@@ -203,7 +209,8 @@ void save_checkpoint(const std::filesystem::path& path, const M& module, Optimiz
 template <class M>
 TrainingState load_checkpoint(const std::filesystem::path& path, const M& module,
                               Optimizer& optimizer, const Metadata& settings = {}) {
-  return detail::load_training(Safetensors(path), detail::StateDict(module), optimizer, settings);
+  return detail::load_training(Safetensors(path), detail::StateDict(module).without_base(),
+                               optimizer, settings);
 }
 
 /// A checkpoint's state alone, with no model.

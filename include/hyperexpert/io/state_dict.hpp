@@ -3,7 +3,9 @@
 // A module as files see it: named tensors, with no back end or scalar type in their C++ types.
 
 #include <algorithm>
+#include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -21,6 +23,7 @@ struct Slot {
   std::vector<std::string> names;
   AnyTensor tensor;
   bool is_fixed = false;
+  enum class Role : std::uint8_t { buffer, frozen, trained, adapter } role = Role::buffer;
 };
 
 inline AnyTensor causal_mask(const CausalMask& mask) {
@@ -37,6 +40,7 @@ class StateDict {
   std::vector<Slot> slots;
   std::vector<std::pair<std::string, DropoutStream*>> streams;
   Metadata metadata;
+  std::set<std::string> left_out;  // by without_base()
 
   template <class M>
   explicit StateDict(const M& module) {
@@ -48,6 +52,22 @@ class StateDict {
 
   void add(const std::string& name, AnyTensor tensor) {
     slots.push_back({{name}, std::move(tensor)});
+  }
+
+  /// With adapters, only what training changes: the rest is in the model's own folder.
+  HX_COLD StateDict without_base() && {
+    const auto has = [this](Slot::Role role) {
+      return std::any_of(slots.begin(), slots.end(),
+                         [=](const Slot& slot) { return slot.role == role; });
+    };
+    if (!has(Slot::Role::adapter)) return std::move(*this);
+    const bool keeps_buffers = has(Slot::Role::trained);
+    std::erase_if(slots, [&](const Slot& slot) {
+      if (slot.role == Slot::Role::frozen) left_out.insert(slot.names.begin(), slot.names.end());
+      return slot.role == Slot::Role::frozen || (slot.role == Slot::Role::buffer && !keeps_buffers);
+    });
+    slot_of_.clear();
+    return std::move(*this);
   }
 
  private:
@@ -82,7 +102,10 @@ class StateDict {
       };
       slots.push_back({{}, std::move(value)});
     }
-    return slots[place->second].names;
+    Slot& slot = slots[place->second];
+    slot.role = parameter.frozen() ? Slot::Role::frozen : Slot::Role::trained;
+    if (is_adapter(parameter)) slot.role = Slot::Role::adapter;
+    return slot.names;
   }
 
   std::map<const void*, std::size_t> slot_of_;

@@ -114,7 +114,7 @@ inline std::vector<const StoredTensor*> match(const Safetensors& file,
 
   std::vector<std::string> missing;
   std::vector<const StoredTensor*> sources;
-  for (const auto& [names, target, is_fixed] : slots) {
+  for (const auto& [names, target, is_fixed, role] : slots) {
     const StoredTensor*& source = sources.emplace_back();
     if (!target.write && !is_fixed) continue;
     for (const std::string& name : names) {

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "hyperexpert/nn/adapter.hpp"
 #include "hyperexpert/nn/layer.hpp"
 #include "hyperexpert/ops/linear.hpp"
 
@@ -43,8 +44,9 @@ class Linear : public Layer<Linear<B, T>, B, T> {
  public:
   static constexpr std::size_t tape_nodes = 1;
 
-  Parameter<B, T> weight;               // [out, in]
-  std::optional<Parameter<B, T>> bias;  // [out]
+  Parameter<B, T> weight;                        // [out, in]
+  std::optional<Parameter<B, T>> bias;           // [out]
+  std::optional<detail::Adapter<B, T>> adapter;  // of a Decoder's, after `add_lora`
 
   HX_COLD Linear(const LinearOptions& options, detail::FirstWeights rng)
       : weight(initial_weight(options, rng)) {
@@ -59,13 +61,15 @@ class Linear : public Layer<Linear<B, T>, B, T> {
   /// A residual, if given, is added in the same pass.
   Variable<B, T> forward(Recorder<B>& tape, const Variable<B, T>& x,
                          const Variable<B, T>& residual = {}) const {
-    return detail::affine<T>(tape, x, tape.use(weight), bias ? tape.use(*bias) : Variable<B, T>{},
-                             residual);
+    const auto y = detail::affine<T>(tape, x, tape.use(weight),
+                                     bias ? tape.use(*bias) : Variable<B, T>{}, residual);
+    return adapter ? adapter->added_to(tape, y, x) : y;
   }
 
   void visit(auto&& member) const {
     member("weight", weight);
     member("bias", bias);
+    member("", adapter);
   }
 
  private:

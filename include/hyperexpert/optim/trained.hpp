@@ -72,7 +72,9 @@ class TrainedParameter {
       : name(std::move(dotted_name)),
         parameter(std::move(handle)),
         weight_decay(decay),
-        moment_names_(std::move(moments)) {}
+        moment_names_(std::move(moments)) {
+    if constexpr (has_master) master_ = adapter_master(parameter);
+  }
 
   const T* gradient() const { return parameter.grad().data(); }
 
@@ -137,12 +139,14 @@ class TrainedParameter {
   }
 
  private:
-  /// A new version may only mean a write to another slice of the same tensor. A load renews all.
+  /// A new version may only mean a write to another slice of the same tensor. A load renews all,
+  /// but for an adapter, whose master is older than the optimizer.
   void renew_master() {
     if constexpr (has_master) {
       const Tensor<B, T> value = parameter.value();
-      const bool all = std::exchange(loads_, load_count(parameter)) != load_count(parameter);
-      if (std::exchange(version_, value.version()) == value.version() && !all) return;
+      const bool loaded = std::exchange(loads_, load_count(parameter)) != load_count(parameter);
+      if (std::exchange(version_, value.version()) == value.version() && !loaded) return;
+      const bool all = loaded && !is_adapter(parameter);
       for_each_element<B>(value.size(),
                           detail::RenewMaster{master_.mutable_data(), value.data(), all});
     }

@@ -122,7 +122,7 @@ class FolderWriter {
 
     const std::set<Path> kept(files.kept.begin(), files.kept.end());
     for (const Path name : foreign) {  // NOLINT(performance-implicit-conversion-in-loop)
-      require(name != "adapter_config.json", folder_.string(),
+      require(name != adapter_config_file, folder_.string(),
               ": its adapter_config.json would hide the model; move it, or choose another folder");
       const bool is_of_old_model = !files.weights.empty() && kept.contains(name) &&
                                    !is_prose(name) && name.extension() != ".py";

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "hyperexpert/models/decoder.hpp"
+#include "hyperexpert/pretrained/adapter_folder.hpp"
 #include "hyperexpert/pretrained/load_layer.hpp"
 #include "hyperexpert/pretrained/shared_weights.hpp"
 
@@ -42,10 +43,12 @@ Decoder<B, T> load_ends(WeightReader& reader, const ModelFolder& folder,
 }  // namespace detail
 
 /// The language model in a Hugging Face folder, stock or shrunk, from any float dtype. What a
-/// Decoder does not implement is refused by name.
+/// Decoder does not implement is refused by name. An adapter that lies beside the weights is loaded
+/// too.
 template <class B, class T>
 Decoder<B, T> load_decoder(const std::filesystem::path& path, const LoadOptions& load = {}) {
-  const auto folder = std::make_shared<const detail::ModelFolder>(path);
+  const auto folder =
+      std::make_shared<const detail::ModelFolder>(path, detail::Adapters::loaded_by_caller);
   const DecoderOptions options = detail::options_in_type<T>(*folder);
   detail::WeightReader reader(*folder);
   const double bytes_each = load.weights == Weights::int8 ? 8.5 / 8 : sizeof(T);
@@ -57,12 +60,13 @@ Decoder<B, T> load_decoder(const std::filesystem::path& path, const LoadOptions&
     model.layers.push_back(detail::load_layer<B, T>(reader, *folder, options, layer, load.weights));
   reader.require_all_taken();
   detail::share_weights(model, folder->weights.metadata());
+  if (folder->has_adapter()) load_adapter(path, model);
   return model;
 }
 
 /// Whether the folder's weights are stored in bfloat16, for a program that follows its checkpoint.
 inline bool is_stored_in_bfloat16(const std::filesystem::path& path) {
-  const detail::ModelFolder folder(path);
+  const detail::ModelFolder folder(path, detail::Adapters::loaded_by_caller);
   return folder.weights.dtype(folder.layer_prefix(0) + "input_layernorm.weight") == "BF16";
 }
 

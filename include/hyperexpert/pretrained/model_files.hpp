@@ -32,6 +32,7 @@ namespace detail {
 inline constexpr const char* config_file = "config.json";
 inline constexpr const char* weights_file = "model.safetensors";
 inline constexpr const char* weights_index = "model.safetensors.index.json";
+inline constexpr const char* adapter_config_file = "adapter_config.json";
 inline constexpr const char* record_file = "shrink.json";
 inline constexpr const char* card_file = "README.md";
 inline constexpr const char* teachers_card_file = "teacher_README.md";

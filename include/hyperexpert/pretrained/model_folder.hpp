@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -17,6 +19,18 @@ namespace hyperexpert::detail {
 /// Of the `hyperexpert` entry of a config, which describes the blocks that are not stock.
 inline constexpr Index folder_format_version = 1;
 
+/// What the names of a language model's tensors may begin with.
+inline constexpr std::array model_prefixes{"model.language_model.", "language_model.model.",
+                                           "language_model.", "model.", ""};
+
+HX_COLD JsonFields read_fields(const InputFile& file) {
+  file.refuse_lookalikes();
+  return {read_json(file, "the config", 0, static_cast<std::uint64_t>(file.size())), file.name()};
+}
+
+/// What to do about an adapter that lies beside the weights.
+enum class Adapters : std::uint8_t { refused, loaded_by_caller };
+
 /// A Hugging Face folder. Its files stay open, so a model can be saved whatever becomes of it.
 struct ModelFolder {
   ModelConfig config;
@@ -28,7 +42,8 @@ struct ModelFolder {
   std::vector<std::filesystem::path> left_files;  // what does not go with other weights
   std::filesystem::path path;
 
-  HX_COLD explicit ModelFolder(const std::filesystem::path& folder)
+  HX_COLD explicit ModelFolder(const std::filesystem::path& folder,
+                               Adapters adapters = Adapters::refused)
       : config(read_config(folder)),
         weights(find_weights(folder)),
         prefix(find_prefix()),
@@ -37,6 +52,9 @@ struct ModelFolder {
                       : "lm_head.weight"),
         expert_names(find_expert_names()),
         path(absolute(folder)) {
+    require(adapters != Adapters::refused || !has_adapter(), folder.string(),
+            ": it has an adapter_config.json, which would be left out here; merge the adapter into "
+            "the weights first");
     const JsonFields entry = config.text().part("hyperexpert");
     if (entry.whole("format_version", 1) > folder_format_version)
       entry.refuse("format_version", "this release reads ", folder_format_version,
@@ -61,6 +79,11 @@ struct ModelFolder {
       options.unknown_end = error.what();
     }
     return options;
+  }
+
+  bool has_adapter() const {
+    std::error_code error;
+    return exists(path / adapter_config_file, error);
   }
 
   /// That of its matrices.
@@ -93,12 +116,11 @@ struct ModelFolder {
     require(std::filesystem::is_directory(folder, error), folder.string(),
             ": this is not a folder. A model's folder holds config.json and safetensors files; "
             "`hf download NAME --local-dir FOLDER` fetches one");
+    require(
+        exists(folder / config_file, error) || !exists(folder / adapter_config_file, error),
+        folder.string(),
+        ": it holds an adapter alone; load the model that it was made for, and then the adapter");
     return read_fields(InputFile(folder / config_file));
-  }
-
-  static JsonFields read_fields(const InputFile& file) {
-    file.refuse_lookalikes();
-    return {read_json(file, "the config", 0, static_cast<std::uint64_t>(file.size())), file.name()};
   }
 
   std::filesystem::path find_weights(const std::filesystem::path& folder) const {
@@ -107,9 +129,6 @@ struct ModelFolder {
       config.whole().refuse("transformers_weights", "only ", weights_file,
                             " and its shards are read");
     std::error_code error;
-    require(!exists(folder / "adapter_config.json", error), folder.string(),
-            ": it has an adapter_config.json, but a Decoder does not implement adapters; merge it "
-            "into the weights first");
     for (const char* name : {weights_file, weights_index}) {
       if (exists(folder / name, error)) return folder / name;
     }
@@ -122,8 +141,7 @@ struct ModelFolder {
   }
 
   std::string find_prefix() const {
-    for (const char* candidate :
-         {"model.language_model.", "language_model.model.", "language_model.", "model.", ""}) {
+    for (const char* candidate : model_prefixes) {
       if (weights.contains(concat(candidate, "layers.0.input_layernorm.weight"))) return candidate;
     }
     fail(weights.path(),

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/models/decoder.hpp"
+#include "hyperexpert/models/lora.hpp"
 #include "hyperexpert/pretrained/folder_writer.hpp"
 #include "hyperexpert/pretrained/saved_tensors.hpp"
 #include "hyperexpert/pretrained/shared_weights.hpp"
@@ -29,6 +29,9 @@ SavedFolder save_decoder(const std::filesystem::path& folder, const Decoder<B, T
   require(
       model.origin != nullptr,
       "save_decoder: the model came from no folder, so it has no config; save it with hx::save");
+  require(!has_lora(model),
+          "save_decoder: the model has adapters, which its folder would lose; call hx::merge_lora "
+          "first, or save them with hx::save_adapter");
   const detail::ModelFolder& origin = *model.origin;
   require(model.depth() == origin.config.depth(), "save_decoder: the model has ", model.depth(),
           " layers, but its config ", origin.config.depth());

@@ -196,12 +196,6 @@ def test_only_a_tape_in_training_meets_dropout_or_jitter(tmp_path):
     probe(folder, error=["router_jitter_noise", "set_training(false)"])
 
 
-def test_an_adapter_is_refused(tmp_path):
-    folder = saved(random_model("llama"), tmp_path)
-    (folder / "adapter_config.json").touch()
-    probe(folder, error=["adapter_config.json", "merge"])
-
-
 def test_a_head_of_its_own_is_untied_whatever_the_config_says(tmp_path):
     vision = VISION | {"head_dim": 8}
     config = hf.Mistral3Config(
