@@ -70,6 +70,8 @@ void evaluate(const Settings& settings) {
   if (!settings.report.empty()) {
     const auto folder = std::filesystem::absolute(settings.report).parent_path();
     hx::require(is_directory(folder), "--report: there is no folder ", folder.string());
+    hx::require(settings.report.ends_with(".html") || !std::filesystem::exists(settings.report),
+                "--report: ", settings.report, " exists and is no .html page; name another file");
   }
   const auto load = [&] { return example::load_teacher<B, T>(settings.model); };
   const auto teacher = load();

@@ -150,6 +150,7 @@ def test_mistakes_are_named(text, teacher, cache, experts, tmp_path):
 
     run("train_lm", "--n-embd 16 --steps 1", text=text, out=tmp_path / "narrow")
     run("evaluate", model=tmp_path / "narrow", text=text, experts=experts, error="d = 32")
+    run("evaluate", model=tmp_path / "narrow", text=text, report=text, error="no .html page")
 
 
 def test_routing_flags_reach_the_model_and_one_renormalised_expert_gets_a_note(text, tmp_path):
