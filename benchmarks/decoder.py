@@ -95,7 +95,8 @@ def of_llama_cpp(flags: argparse.Namespace) -> Seconds:
 @torch.inference_mode()
 def check_logits(flags: argparse.Namespace) -> None:
     text = flags.check.read_text(encoding="utf-8")[:20_000]
-    ids = torch.tensor([AutoTokenizer.from_pretrained(flags.model)(text).input_ids[:1024]])
+    ids = torch.tensor(AutoTokenizer.from_pretrained(flags.model)(text).input_ids[:1024])
+    ids = ids.view(2, 512)
     exact = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)(ids).logits
     found = {"transformers": exact}
     print("| | From | KL | Relative error |\n|---|---|---|---|")
@@ -107,7 +108,7 @@ def check_logits(flags: argparse.Namespace) -> None:
             output_of(command, flags.threads)
             own = torch.from_numpy(np.load(file))
         for name, theirs in found.items():
-            given, wanted = (logits[0].double().log_softmax(-1) for logits in (own, theirs))
+            given, wanted = (x.flatten(0, 1).double().log_softmax(-1) for x in (own, theirs))
             kl = functional.kl_div(given, wanted, reduction="batchmean", log_target=True)
             print(f"| {dtype} | {name} | {kl:.1e} | {(own - theirs).norm() / theirs.norm():.1e} |")
         if dtype == "bf16":
