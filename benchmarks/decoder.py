@@ -24,6 +24,7 @@ PROGRAM = Path(__file__).resolve().parents[1] / "build/release/benchmarks/decode
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 OURS = {dtype: ["--dtype", dtype] for dtype in DTYPES}
 OURS |= {"rounded": ["--dtype", "fp32", "--rounded"], "int8": ["--dtype", "bf16", "--int8"]}
+OURS |= {"int8-fp32": ["--dtype", "fp32", "--int8"]}
 TOKENS = {"prompt": 512, "generate": 64, "gradient": 1024, "step": 1024}
 SMOLLM2: dict[str, Any] = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 SMOLLM2 |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
