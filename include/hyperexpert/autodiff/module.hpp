@@ -137,8 +137,8 @@ Index count_parameters(const M& module) {
 /// Parameters in 8 bits stay frozen.
 template <class M>
 void set_frozen(const M& module, bool frozen) {
-  detail::for_each_parameter_path(
-      module, [&](const auto& /*path*/, auto& p) { p.set_frozen(frozen || p.is_int8()); });
+  const auto set = [&](const auto& /*path*/, auto& p) { p.set_frozen(frozen || p.is_int8()); };
+  detail::for_each_parameter_path(module, set);
 }
 
 }  // namespace hyperexpert

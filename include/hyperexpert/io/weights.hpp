@@ -216,8 +216,10 @@ template <class M>
 void load(const std::filesystem::path& path, const M& module, std::string_view prefix = {}) {
   const Safetensors file = Safetensors(path).under(prefix);
   detail::load_weights(file, detail::StateDict(module));
-  if constexpr (requires { module.made_for_layer; })
-    module.made_for_layer = detail::layer_named_by(file);
+  if constexpr (requires { module.made_for_layer; }) {
+    auto& layer = module.made_for_layer;  // nvcc warns of a line that starts with `module`
+    layer = detail::layer_named_by(file);
+  }
 }
 
 }  // namespace hyperexpert
