@@ -53,6 +53,7 @@ class Needs:
     weights: int
     working: int  # Beside the activations: students, and the largest of the stages' own needs.
     writing: int  # While the teacher writes, when none of that is held.
+    gpu_only: int = 0  # The part of `working` that the host is spared if there is a GPU.
 
     def memory(self) -> int:
         return RUNTIME_BYTES + self.weights + max(self.working, self.writing)
@@ -133,7 +134,8 @@ def plan_memory(needs_if: Callable[[bool], Needs], hardware: Hardware) -> Memory
         )
     spare, on_gpu = hardware.limit - RUNTIME_BYTES - needs.weights - needs.working, 0
     if hardware.gpu is not None:  # The host only chooses neurons, and holds what spills.
-        spare, on_gpu = hardware.host - RUNTIME_BYTES - needs_if(True).working, spare
+        on_host = needs_if(True).working - needs.gpu_only
+        spare, on_gpu = hardware.host - RUNTIME_BYTES - on_host, spare
     if spare < 0:
         sizes = size_text(hardware.host - spare), size_text(hardware.host)
         raise ValueError("the job needs {} of the host's memory, but there is {}".format(*sizes))

@@ -10,10 +10,24 @@ from ..calibration.examples import BATCH_TOKENS
 from ..files import check_room
 from ..models.weights import count_values, read_block
 from ..pipeline import memory
+from ..runtime.block import Block
 from .options import Options
 from .survey import SURVEY_BATCHES
 
 UNEVENNESS = 1.75  # About the largest share that a layer keeps, over the mean share.
+GPU_PIECE = 8192  # The tokens whose neurons the engine measures at once there.
+
+
+def routing_bytes(block: Block, share: float) -> int:
+    """On a GPU: each token's rows for its experts, as the engine measures the teacher's block, and
+    with their gradients as it trains a student of that share of the neurons."""
+    if block.router is None:
+        return 0
+    d, top_k, widths = block.form.d, block.form.top_k, block.widths()[1:]
+    batch = 512 * min(max(len(widths) // top_k // 2, 1), 8)
+    measuring = GPU_PIECE * (d + 3 * max(widths))
+    training = 2 * batch * (2 * d + 3 * share * max(widths))
+    return int(4 * top_k * (measuring + training))
 
 
 def plan_shrinking(
@@ -34,13 +48,20 @@ def plan_shrinking(
     largest_share = keep if options.portable else min(UNEVENNESS * keep, 1)
     # Weights, gradients, two moments, the start, and the best of the mixes so far.
     fitting = grams + int(24 * largest_share * max(map(count_values, blocks)))
+    # The engine reads the teacher's block in fp32.
+    engine = 0 if hardware.itemsize == 4 else 4 * max(map(count_values, blocks))
+    if hardware.gpu is not None:
+        engine += max(routing_bytes(block, largest_share) for block in blocks)
+    logits = memory.logits_bytes(model, None)
+    largest = max(fitting + engine, logits)
     surveys = 4 * width * width * len(blocks)
-    stages = memory.BATCH_BYTES + surveys + max(fitting, memory.logits_bytes(model, None))
+    stages = memory.BATCH_BYTES + surveys + largest
 
     def needs(on_disk: bool) -> memory.Needs:
         weights = hardware.itemsize * memory.values_held(model, on_disk)
         working = stages + (0 if on_disk else students * hardware.itemsize // 4)
-        return memory.Needs(weights, working, memory.writing_bytes(model, tokens, on_disk))
+        writing = memory.writing_bytes(model, tokens, on_disk)
+        return memory.Needs(weights, working, writing, largest - max(fitting, logits))
 
     plan = memory.plan_memory(needs, hardware)
     surveyed = min(tokens, SURVEY_BATCHES * BATCH_TOKENS) * (config.num_hidden_layers + 3)

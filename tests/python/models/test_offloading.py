@@ -11,6 +11,7 @@ from hyperexpert.models.fingerprint import fingerprint
 from hyperexpert.models.loading import load_model
 from hyperexpert.models.offloading import loaded
 from hyperexpert.models.running import running
+from hyperexpert.pipeline import memory
 from hyperexpert.pipeline.memory import Hardware
 from hyperexpert.runtime.families import decoder_layers
 from hyperexpert.shrinking.memory import plan_shrinking
@@ -140,6 +141,27 @@ def test_a_gpu_that_cannot_hold_teacher_and_students_gets_a_layer_at_a_time(tmp_
     assert plan(24).on_disk
     with pytest.raises(ValueError, match="of the GPU's memory with one layer held at a time"):
         plan(8)
+
+
+def test_a_gpus_plan_counts_the_fp32_block_and_the_experts_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("hyperexpert._engine.total_memory", lambda: 64 << 30)
+    monkeypatch.setattr("hyperexpert.shrinking.memory.check_room", lambda *_: None)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(Qwen3MoeConfig(num_hidden_layers=1))
+    options, gpu = Options(0.5, tokens=4096, portable=True), 64 << 30
+
+    def working(itemsize, gpu=None):
+        """All but the weights, the students and the hidden states."""
+        seen = []
+        with monkeypatch.context() as patch:
+            patch.setattr(memory, "Needs", lambda *parts: seen.append(parts[1]) or needs(*parts))
+            plan_shrinking(model, options, Hardware(itemsize, gpu=gpu), tmp_path)
+        return seen[0] - itemsize * block // 2
+
+    needs, block = memory.Needs, 128 * 3 * 768 * 2048
+    assert working(2, gpu) - working(4, gpu) == pytest.approx(4 * block, rel=0.01)
+    rows = 8 * (8192 * (2048 + 3 * 768) + 2 * 4096 * (2 * 2048 + 3 * 384))
+    assert working(4, gpu) - working(4) == 4 * rows
 
 
 def test_an_offloaded_layer_is_read_onto_the_device_that_it_runs_on(tmp_path):
