@@ -54,7 +54,8 @@ def test_the_verdict_and_the_ratio_come_before_the_rest(gpu_check):
     status, result = gpu_check()
     assert status == 0
     order = [FIRST_VERDICT + "correct", RATIO, "building test_cuda:", "all tests: correct"]
-    order += ["building package: passed", "shrink, heal and evaluate: passed"]
+    order += ["building package: passed", "distill --model: passed", "8-bit weights: passed"]
+    order += ["shrink, heal and evaluate: passed"]
     order += ["gated form's bf16 step against PyTorch " + RATIO, "RATIO: the decoder"]
     assert sorted(order, key=result.index) == order
 
