@@ -12,6 +12,7 @@ option(HYPEREXPERT_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(HYPEREXPERT_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(HYPEREXPERT_WITH_MPI "Use MPI where it is found" ON)
 option(HYPEREXPERT_CUDA "Use CUDA where it is found" ON)
+option(HYPEREXPERT_WITH_NCCL "Use NCCL where it is found, with CUDA and MPI" ON)
 option(HYPEREXPERT_WARNINGS_AS_ERRORS "Fail our own programs' builds on a warning" OFF)
 
 add_library(hyperexpert INTERFACE)

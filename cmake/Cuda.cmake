@@ -18,6 +18,19 @@ function(hyperexpert_add_cuda_target)
     list(APPEND flags -Xcompiler=${OpenMP_CXX_FLAGS})
   endif()
   target_compile_options(hyperexpert::cuda INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+
+  # NCCL serves only MPI's ranks, which the Python package does not have.
+  if(TARGET hyperexpert::mpi AND NOT SKBUILD
+     AND (HYPEREXPERT_WITH_NCCL OR NOT DEFINED HYPEREXPERT_WITH_NCCL))
+    set(hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${CUDAToolkit_BIN_DIR}/..)
+    find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${hints} PATH_SUFFIXES include)
+    find_library(NCCL_LIBRARY nccl HINTS ${hints} PATH_SUFFIXES lib lib64)
+    if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+      target_include_directories(hyperexpert::cuda INTERFACE ${NCCL_INCLUDE_DIR})
+      target_link_libraries(hyperexpert::cuda INTERFACE ${NCCL_LIBRARY})
+      target_compile_definitions(hyperexpert::cuda INTERFACE HYPEREXPERT_WITH_NCCL)
+    endif()
+  endif()
 endfunction()
 
 # Our programs get machine code for Ampere, and PTX that the driver compiles for any later GPU. The

@@ -10,6 +10,8 @@
 
 namespace hyperexpert::detail {
 
+inline constexpr std::size_t smallest_arena_block = std::size_t{4} << 20;  // of a tape's values
+
 /// Host memory for an arena, on any back end.
 class HostBlock {
  public:

@@ -36,7 +36,7 @@ template <class B>
 class Recorder {
   static_assert(Backend<B>, "the first template argument must be a back end, such as hx::EigenCpu");
 
-  using Values = detail::Arena<detail::Storage<B>, std::size_t{4} << 20>;
+  using Values = detail::Arena<detail::Storage<B>, detail::smallest_arena_block>;
   using Records = detail::Arena<detail::HostBlock, std::size_t{64} << 10>;
 
  public:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <future>
 #include <optional>
@@ -108,10 +109,7 @@ class BatchStream {
         chunks_(options.batch / options.chunk),
         share_(ranks.share(chunks_)),
         chunking_(cache, options.chunk),
-        // As if T were float, so that the order does not depend on it.
-        order_(chunking_.training_count(),
-               std::max<Index>((options.buffer_mib << 16) / (cache.width() * options.chunk), 1),
-               options.seed),
+        order_(chunking_.training_count(), window_limit(options, cache.width()), options.seed),
         step_(options.first_step),
         window_(order_.window_of(step_ * chunks_) - 1),
         batch_(Batch<B, T>::uninitialized(share_.count, cache.width(), options.chunk)) {
@@ -126,6 +124,26 @@ class BatchStream {
   BatchStream(const BatchStream&) = delete;
   BatchStream& operator=(const BatchStream&) = delete;
   ~BatchStream() = default;
+
+  /// Bytes on the back end, for a cache with so many training rows.
+  struct Memory {
+    double tokens;   // of the windows and the batch
+    double staging;  // which the back end keeps afterwards
+  };
+
+  static Memory memory_for(const StreamOptions& options, Index rows, Index width) {
+    const auto real = [](Index count) { return static_cast<double>(count); };
+    const Index window = std::min(window_limit(options, width) * options.chunk, rows);
+    Memory memory{real(((readers + 1) * window + options.batch) * 2 * width) * sizeof(T), 0};
+    if constexpr (!B::is_host) {
+      const double busy = std::min(
+          real(readers), std::ceil(real(options.steps) * real(options.batch) / real(window)));
+      const Index upload = std::min(Index{piece}, window) * width * Index{sizeof(float)};
+      memory.tokens += busy * real(2 * upload);
+      memory.staging = busy * real(B::staging_memory(upload));
+    }
+    return memory;
+  }
 
   const Share& share() const { return share_; }
 
@@ -162,6 +180,11 @@ class BatchStream {
     std::shared_future<void> filled{};  // keeps its error; last, so that the thread ends first
   };
 
+  /// In chunks. As if T were float, so that the order does not depend on it.
+  static Index window_limit(const StreamOptions& options, Index width) {
+    return std::max<Index>((options.buffer_mib << 16) / (width * options.chunk), 1);
+  }
+
   Window& place_of(Index window) {
     return windows_[static_cast<std::size_t>(window) % windows_.size()];
   }
@@ -172,9 +195,15 @@ class BatchStream {
   }
 
   void fill_in_background(Index window) {
+    if (order_.first_position(window) / chunks_ >= options_.steps) return;
     Window& place = place_of(window);
     const auto work = [this, window, &place] { fill(window, place.tokens); };
-    place.filled = std::async(std::launch::async, work).share();
+    if constexpr (B::is_host) {
+      place.filled = std::async(std::launch::async, work).share();
+    } else {
+      // The copies out of this place are queued already, and the steps need not be waited for.
+      place.filled = std::async(std::launch::async, B::beside_later_work(work)).share();
+    }
   }
 
   bool wants(Index position) const {
@@ -187,7 +216,6 @@ class BatchStream {
   void fill(Index window, Batch<B, T>& into) const {
     set_cpu_threads(1);
     const Index first = order_.first_position(window);
-    if (first / chunks_ >= options_.steps) return;
     const Index width = cache_.width();
     std::vector<Index> rows;
     std::vector<Index> slots;

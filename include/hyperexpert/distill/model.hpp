@@ -87,22 +87,25 @@ HX_COLD Sizes sizes_for(Index d, Index block, std::optional<double> keep,
   return sizes;
 }
 
-template <class T>
-PlannedStudent planned_expert(const Sizes& sizes, const DistillOptions& options,
+template <class B, class T>
+PlannedStudent planned_expert(const Sizes& sizes, const DistillOptions& options, Index tokens,
                               Index checkpoint_every) {
   const double parameters = approximate_params(sizes);
   const auto d = static_cast<double>(sizes.d);
   const auto batch = static_cast<double>(options.batch);
   const auto state = static_cast<double>(sizeof(T) + optimizer_bytes<T>(options));
   const auto read = static_cast<double>(params_per_token(sizes));
+  const auto stream = BatchStream<B, T>::memory_for(
+      {.batch = options.batch, .buffer_mib = options.buffer_mib, .steps = options.steps}, tokens,
+      sizes.d);
   const double memory = parameters * (state + sizeof(T)) +
-                        batch * activations_per_token({sizes}, options) * sizeof(T) +
-                        static_cast<double>(options.buffer_mib << 20);
+                        batch * activations_per_token({sizes}, options) * sizeof(T) + stream.tokens;
   const bool saves = checkpoint_every > 0 && checkpoint_every < options.steps;
   return {Candidate{"", sizes}.parameters() + untrained_values(sizes.d, options),
           {memory, static_cast<double>(options.steps) * batch * (3 * read + d * d)},
           read,
-          saves ? parameters * state : 0};
+          saves ? parameters * state : 0,
+          stream.staging};
 }
 
 /// None if it was stopped, with a checkpoint in the run's folder.
@@ -155,8 +158,8 @@ ModelResult distill_model(const std::filesystem::path& folder, const HostIds& id
   method.settings["--form"] = to_string(options.form);
   method.settings["--exact"] = options.exact ? "on" : "off";
   for (const Index layer : job.sizes().chosen) {
-    method.students[layer] =
-        detail::planned_expert<T>(sizes_of(layer), each, options.job.checkpoint_every);
+    method.students[layer] = detail::planned_expert<B, T>(
+        sizes_of(layer), each, job.sizes().training, options.job.checkpoint_every);
   }
   method.fit = [&](Index layer, const Cache& cache, const Tensor<EigenCpu, float>& sensitivity,
                    const std::filesystem::path& work, const TrainCallbacks& training) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -12,7 +13,13 @@
 #include "hyperexpert/core/scalar.hpp"
 
 namespace hyperexpert {
+
+class Communicator;
+
 namespace detail {
+
+template <class Link>
+const Link* link_of(const Communicator& ranks);
 
 class Collectives {
  public:
@@ -27,6 +34,8 @@ class Collectives {
   virtual void broadcast(void* bytes, Index count) const = 0;
   virtual std::shared_ptr<const Collectives> split(int color) const = 0;
   virtual std::shared_ptr<const Collectives> node() const = 0;
+
+  mutable std::optional<std::shared_ptr<void>> link;  // see link_of
 };
 
 }  // namespace detail
@@ -95,7 +104,19 @@ class Communicator {
   }
 
  private:
+  template <class Link>
+  friend const Link* detail::link_of(const Communicator& ranks);
+
   std::shared_ptr<const detail::Collectives> group_;
 };
+
+/// A back end's own connection between several ranks, or null if it can make none. The first call
+/// makes it, and is a collective. It lasts as long as the group.
+template <class Link>
+const Link* detail::link_of(const Communicator& ranks) {
+  auto& link = ranks.group_->link;
+  if (!link) link = Link::connect(ranks);
+  return static_cast<const Link*>(link->get());
+}
 
 }  // namespace hyperexpert

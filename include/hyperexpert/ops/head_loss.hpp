@@ -5,6 +5,7 @@
 // others, arXiv 2410.10989), so no product runs twice.
 
 #include <algorithm>
+#include <optional>
 
 #include "hyperexpert/ops/ids.hpp"
 #include "hyperexpert/ops/linear.hpp"
@@ -14,8 +15,9 @@
 namespace hyperexpert {
 
 struct HeadLossOptions {
-  double cap = 0;                // the logits pass through soft_cap; 0 is none
-  Index chunk = Index{1} << 25;  // the logits held at a time, in whole rows
+  double cap = 0;  // the logits pass through soft_cap; 0 is none
+  /// The logits held at a time, in whole rows: by default 2²⁵, or more on a GPU if the head trains.
+  std::optional<Index> chunk{};
 };
 
 namespace detail {
@@ -92,6 +94,14 @@ Wide<T>* head_logits(Recorder<B>& tape, const T* x, Index rows, const Variable<B
   return logits;
 }
 
+/// The most rows in a chunk. Each chunk reads and writes the head's whole gradient, and a GPU needs
+/// about a thousand rows' multiply-adds to hide that. Up to d / 2 rows take less memory than it.
+template <class B>
+Index head_chunk(const HeadLossOptions& options, Index classes, Index d, bool trains_head) {
+  const Index least = !B::is_host && trains_head && !options.chunk ? smaller(1024, d / 2) : 1;
+  return std::max({options.chunk.value_or(Index{1} << 25) / classes, least, Index{1}});
+}
+
 /// The mean of a term over x's rows. term_of(first, rows) gives it for one chunk of them.
 template <class B, class T, class TermOf>
 Variable<B, Wide<T>> head_loss(Recorder<B>& tape, const char* op, const Variable<B, T>& x,
@@ -106,7 +116,8 @@ Variable<B, Wide<T>> head_loss(Recorder<B>& tape, const char* op, const Variable
   require(rows > 0, op, ": the batch of shape ", x.shape(), " is empty");
   require_rate(op, "cap", options.cap);
   const Index classes = weight.shape()[0];
-  const Index chunk = ceil_div(rows, ceil_div(rows, std::max<Index>(options.chunk / classes, 1)));
+  const Index chunk =
+      ceil_div(rows, ceil_div(rows, head_chunk<B>(options, classes, d, weight.needs_grad())));
   const A cap = options.cap > 0 ? static_cast<A>(options.cap) : infinity<A>;
 
   const auto loss = output<A>(tape, {}, x, weight);

@@ -1,7 +1,7 @@
 #pragma once
 
-// A token's k largest of c codes, for a k in the thousands. Nothing is sorted: bisection finds the
-// k-th largest in at most as many passes as a value has bits, so the time is linear in c.
+// A token's k largest of c codes, for a k in the thousands. Nothing is sorted: the k-th largest is
+// found a bit at a time on a CPU, and a byte at a time on a GPU, so the time is linear in c.
 
 #include <cstdint>
 #include <type_traits>
@@ -42,6 +42,8 @@ struct Cut {
 
 template <class T>
 struct FindCut {
+  using Key = typename Cut<T>::Key;
+
   Index c;
   Index k;
   const T* z;
@@ -49,8 +51,48 @@ struct FindCut {
 
   template <class Team>
   HX_KERNEL void operator()(Team team, Index token) const {
-    using Key = typename Cut<T>::Key;
-    const T* row = z + token * c;
+    Cut<T> cut{};
+    if constexpr (requires { typename Team::RankedByte; }) {
+      cut = by_bytes(team, z + token * c);
+    } else {
+      cut = by_bits(team, z + token * c);
+    }
+    team.once([&] { cuts[token] = cut; });
+  }
+
+  /// A radix selection, with a pass for each byte of the key, and on a tie for each of the code.
+  template <class Team>
+  HX_KERNEL Cut<T> by_bytes(Team team, const T* row) const {
+    Cut<T> cut{0, INT32_MAX};
+    Index wanted = k;  // among the codes that agree with the cut so far
+    Key known = 0;
+    for (int shift = 8 * int{sizeof(Key)} - 8; known < ~(Cut<T>::least_bit - 1); shift -= 8) {
+      const auto found = team.ranked_byte(c, wanted, [&](Index code) {
+        const Key key = Cut<T>::key_of(row[code]);
+        return (key & known) == cut.key ? static_cast<int>(key >> shift & 255) : -1;
+      });
+      cut.key |= static_cast<Key>(found.byte) << shift;
+      known |= Key{255} << shift;
+      wanted -= found.above;
+      if (found.equal == wanted) return cut;
+    }
+    // Of a tie, the lowest codes win.
+    Index last = 0;
+    for (int shift = 24; shift >= 0; shift -= 8) {
+      if ((c - 1) >> shift == 0) continue;
+      const auto found = team.ranked_byte(c, wanted, [&](Index code) {
+        const bool agrees = Cut<T>::key_of(row[code]) == cut.key && (code ^ last) >> shift < 256;
+        return agrees ? 255 - static_cast<int>(code >> shift & 255) : -1;
+      });
+      last |= Index{255 - found.byte} << shift;
+      wanted -= found.above;
+    }
+    return {cut.key, static_cast<std::int32_t>(last)};
+  }
+
+  /// Bisection, whose passes a CPU vectorises.
+  template <class Team>
+  HX_KERNEL Cut<T> by_bits(Team team, const T* row) const {
     const auto kept = [&](Cut<T> cut) {
       return team.sum(c, [&](Index code) { return int{cut.keeps(row[code], code)}; });
     };
@@ -75,8 +117,7 @@ struct FindCut {
         high = middle;
       }
     }
-    cut.last = high;
-    team.once([&] { cuts[token] = cut; });
+    return {cut.key, high};
   }
 };
 

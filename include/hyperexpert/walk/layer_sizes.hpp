@@ -66,6 +66,7 @@ struct ModelSizes {
 struct LayerSizes {
   Index parameters = 0;
   Index block_parameters = 0;
+  Index routes = 0;  // the experts that a token goes to
   double attention_work = 0;
   double block_work = 0;
   std::vector<Index> widths{};  // of the base, and then of each routed expert; none for an expert
@@ -79,7 +80,8 @@ struct LayerSizes {
       return shapes.contains(name) ? shapes.at(name)[0] : 0;
     };
     const Index experts = rows("router.weight");
-    const auto top_k = static_cast<double>(folder.config.block_form(layer).top_k);
+    routes = experts > 0 ? folder.config.block_form(layer).top_k : 0;
+    const auto top_k = static_cast<double>(routes);
     for (const auto& [name, shape] : shapes) {
       block_parameters += shape.size();
       const double share = name.starts_with("experts.") ? top_k / static_cast<double>(experts) : 1;

@@ -45,8 +45,9 @@ struct JobText {
 struct PlannedStudent {
   Index parameters = 0;
   Cost fitting{};
-  double token_work = 0;  // a token's multiply-adds through it
-  double checkpoint = 0;  // bytes
+  double token_work = 0;   // a token's multiply-adds through it
+  double checkpoint = 0;   // bytes
+  double kept_memory = 0;  // beside `fitting`, and on the back end until the process ends
 };
 
 struct FittedLayer {

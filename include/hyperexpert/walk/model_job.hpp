@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "hyperexpert/io/npy.hpp"
+#include "hyperexpert/walk/gpu_memory.hpp"
 #include "hyperexpert/walk/job_folder.hpp"
 #include "hyperexpert/walk/job_options.hpp"
 #include "hyperexpert/walk/job_sizes.hpp"
@@ -159,12 +160,18 @@ class ModelJob {
   }
 
   JobPlan plan(const Method& method, int neighbours) const {
-    return sizes_.plan(method, text_.cost,
-                       {.own_layers = unfinished(true),
-                        .needs_text = !exists(work() / text_name),
-                        .needs_survey = !unfinished(false).empty() && !exists(work() / survey_name),
-                        .written_bytes = shards_.written_bytes()},
-                       options_.memory, neighbours);
+    JobPlan planned =
+        sizes_.plan(method, text_.cost,
+                    {.own_layers = unfinished(true),
+                     .needs_text = !exists(work() / text_name),
+                     .needs_survey = !unfinished(false).empty() && !exists(work() / survey_name),
+                     .written_bytes = shards_.written_bytes()},
+                    options_.memory, neighbours);
+    if constexpr (!B::is_host) {
+      planned.device_memory = std::max(
+          planned.device_memory, gpu_memory<B, T>(sizes_, teacher_.options(), text_.shape, method));
+    }
+    return planned;
   }
 
   WalkText made_text() {

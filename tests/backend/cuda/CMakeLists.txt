@@ -1,8 +1,9 @@
 # The portable suites, and the GPU's own, run twice more: built by nvcc, and on the emulated GPU.
 # Each build is one unoptimised unit, which compiles every kernel once.
 set(tests ${PROJECT_SOURCE_DIR}/tests)
-set(sources support/main.cpp support/backend.hpp backend/cuda/kernels.cpp backend/cuda/runtime.cpp
-            backend/cuda/training.cpp ${portable_tests})
+set(sources support/main.cpp support/backend.hpp backend/cuda/kernels.cpp backend/cuda/attention.cpp
+            backend/cuda/runtime.cpp backend/cuda/ranks.cpp backend/cuda/training.cpp
+            backend/cuda/memory_plan.cpp ${portable_tests})
 list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
 list(JOIN sources "" unit)
 
@@ -63,10 +64,10 @@ endif()
 
 # The emulator checks its own accesses by hand, and is not instrumented, because it switches stacks.
 add_library(gpu_emulator OBJECT emulation/cublas.cpp emulation/lanes.cpp emulation/memory.cpp
-                                emulation/runtime.cpp)
+                                emulation/nccl.cpp emulation/ranks.cpp emulation/runtime.cpp)
 target_link_libraries(gpu_emulator PRIVATE hyperexpert::hyperexpert)
 target_include_directories(gpu_emulator PUBLIC emulation)
-target_compile_definitions(gpu_emulator PUBLIC HX_EMULATED_CUDA)
+target_compile_definitions(gpu_emulator PUBLIC HX_EMULATED_CUDA HYPEREXPERT_WITH_NCCL)
 target_compile_options(gpu_emulator
                        PRIVATE -O2 -fno-sanitize=all -fcf-protection=none -fno-builtin-memcpy
                        INTERFACE -O0 -Wno-unknown-pragmas ${sanitizers})
@@ -76,5 +77,7 @@ hyperexpert_gpu_suite(cuda_emulated)
 target_link_libraries(test_cuda_emulated PRIVATE gpu_emulator)
 add_test(NAME cuda_emulated_without_pools COMMAND test_cuda_emulated --run_test=gpu_runtime)
 set_tests_properties(cuda_emulated_without_pools PROPERTIES ENVIRONMENT HX_EMULATE_NO_POOLS=1)
+add_test(NAME cuda_emulated_memory_plan
+         COMMAND test_cuda_emulated --run_test=gpu_memory_plan/it_is_within_a_tenth_of_what_is_held)
 
 include(planted.cmake)

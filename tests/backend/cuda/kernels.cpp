@@ -1,9 +1,13 @@
-// The GPU's kernels against plain loops, at sizes on both sides of a warp, a block and a tile.
+// The GPU's kernels against plain loops, at sizes on both sides of a warp and a block.
 
 #include "support/backend.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+
+#include "hyperexpert/ops/head_loss.hpp"
+#include "hyperexpert/ops/top_codes.hpp"
 
 BOOST_AUTO_TEST_SUITE(gpu_kernels)
 
@@ -223,82 +227,61 @@ BOOST_AUTO_TEST_CASE(the_sort_is_stable_and_leaves_bad_keys_out) {
   }
 }
 
-/// out, dq, dk and dv by the formulas, a query at a time.
-template <class T>
-std::vector<std::vector<double>> plain_attention(const hx::detail::Attention<T>& op,
-                                                 const std::vector<double> (&in)[4]) {
-  const auto& [q, k, v, d_out] = in;
-  std::vector<double> out(q.size()), dq(q.size()), dk(k.size()), dv(k.size());
-  const Index dim = op.head_dim;
-  const double scale = 1 / std::sqrt(static_cast<double>(dim));
-  for (Index row = 0; row < op.batch * op.heads * op.queries; ++row) {
-    const Index head = row / op.queries;
-    const auto place = [&](Index position, Index length) {
-      return ((head / op.heads * length + position) * op.heads + head % op.heads) * dim;
-    };
-    const Index i = place(row % op.queries, op.queries);
-    const Index seen = row % op.queries + op.keys - op.queries + 1;
-    std::vector<double> p(seen), dp(seen);
-    for (Index key = 0; key < seen; ++key) {
-      const Index j = place(key, op.keys);
-      p[key] = std::exp(scale * std::inner_product(&q[i], &q[i] + dim, &k[j], 0.0));
-      dp[key] = op.mask.template factor<double>(row, key) *
-                std::inner_product(&d_out[i], &d_out[i] + dim, &v[j], 0.0);
-    }
-    const double total = std::accumulate(p.begin(), p.end(), 0.0);
-    const double mean = std::inner_product(p.begin(), p.end(), dp.begin(), 0.0) / total;
-    for (Index key = 0; key < seen; ++key) {
-      const Index j = place(key, op.keys);
-      const double weight = p[key] / total * op.mask.template factor<double>(row, key);
-      const double ds = p[key] / total * (dp[key] - mean) * scale;
-      for (Index d = 0; d < dim; ++d) {
-        out[i + d] += weight * v[j + d];
-        dv[j + d] += weight * d_out[i + d];
-        dq[i + d] += ds * k[j + d];
-        dk[j + d] += ds * q[i + d];
-      }
-    }
-  }
-  return {out, dq, dk, dv};
+// Gemma's head and 4,096 tokens.
+BOOST_AUTO_TEST_CASE(a_heads_gradient_is_read_and_written_four_times_in_a_step) {
+  const auto passes = []<class B>(B /*tag*/, const hx::HeadLossOptions& options, bool trains) {
+    return 4096 / hx::detail::head_chunk<B>(options, 262144, 2816, trains);
+  };
+  BOOST_TEST(passes(Gpu{}, {}, true) == 4);
+  BOOST_TEST(passes(Gpu{}, {}, false) == 32);
+  BOOST_TEST(passes(Gpu{}, {.chunk = 1 << 24}, true) == 64);
+  BOOST_TEST(passes(hx::EigenCpu{}, {}, true) == 32);
 }
 
-BOOST_AUTO_TEST_CASE_TEMPLATE(attention_agrees_with_the_formulas, T, Scalars) {
-  hx::Rng rng(4);
-  const Index sizes[][5] = {{2, 3, 5, 7, 7},   {1, 1, 8, 67, 67}, {1, 2, 33, 1, 40},
-                            {1, 1, 4, 35, 70}, {1, 1, 131, 3, 4}, {0, 2, 4, 3, 3}};
-  for (const auto& [batch, heads, dim, queries, keys] : sizes) {
-    BOOST_TEST_INFO_SCOPE("head_dim " << dim << ", " << queries << " queries, " << keys << " keys");
-    const auto q = hx::randn<Gpu, T>({batch, queries, heads, dim}, rng);
-    const auto k = hx::randn<Gpu, T>({batch, keys, heads, dim}, rng);
-    const auto v = hx::randn<Gpu, T>(k.shape(), rng);
-    const auto d_out = hx::randn<Gpu, T>(q.shape(), rng);
-    hx::Tensor<Gpu, T> results[] = {q.uninitialized(q.shape()), q.uninitialized(q.shape()),
-                                    q.uninitialized(k.shape()), q.uninitialized(k.shape())};
-    auto log_sum = hx::Tensor<Gpu, hx::Wide<T>>::uninitialized({batch, heads, queries});
-    auto delta = log_sum.uninitialized(log_sum.shape());
-    const hx::detail::DropoutMask quarter{7, 1 << 28, 4.0 / 3};
-    const hx::detail::Attention<T> op{batch,
-                                      heads,
-                                      dim,
-                                      queries,
-                                      keys,
-                                      q.data(),
-                                      k.data(),
-                                      v.data(),
-                                      results[0].mutable_data(),
-                                      log_sum.mutable_data(),
-                                      dim < 8 ? quarter : decltype(quarter){}};
-    hx::run<Gpu>(op);
-    hx::run<Gpu>(hx::detail::AttentionGradient<T>{op,
-                                                  d_out.data(),
-                                                  delta.mutable_data(),
-                                                  {results[1].mutable_data()},
-                                                  {results[2].mutable_data()},
-                                                  {results[3].mutable_data()}});
-    const auto expected = plain_attention(op, {values(q), values(k), values(v), values(d_out)});
-    for (std::size_t i = 0; i < 4; ++i) {
-      BOOST_TEST(relative_error(results[i], expected[i]) < support::tolerance<T>(1e-2));
-    }
+/// Counts the passes over a row.
+struct CountingTeam : hx::detail::cuda::Team {
+  std::int32_t* passes;
+
+  template <class F>
+  __device__ RankedByte ranked_byte(Index n, Index rank, const F& f) const {
+    once([&] { ++*passes; });
+    return Team::ranked_byte(n, rank, f);
+  }
+};
+
+template <class T>
+struct CountedCut {
+  hx::detail::FindCut<T> find;
+  std::int32_t* passes;
+
+  __device__ void operator()(hx::detail::cuda::Team /*team*/, Index row) const {
+    find(CountingTeam{{}, passes + row}, row);
+  }
+};
+
+BOOST_AUTO_TEST_CASE_TEMPLATE(a_cut_takes_a_pass_for_each_byte_and_is_the_cpus, T, Scalars) {
+  using Cpu = hx::EigenCpu;
+  constexpr Index c = 700;
+  hx::Rng rng(10);
+  std::vector<T> codes;
+  for (Index i = 0; i < 3 * c; ++i) {
+    const double value =
+        rng.normal();  // a row as it comes, one with ties, and one that is all ties
+    codes.push_back(static_cast<T>(i < c ? value : i < 2 * c ? std::round(value) : -1));
+  }
+  const hx::Tensor<Gpu, T> z({3, c}, codes);
+  auto cuts = hx::Tensor<Gpu, double>::uninitialized({3, 2});
+  for (const Index k : {1, 257, 600, 700}) {
+    BOOST_TEST_INFO_SCOPE("k = " << k);
+    hx::Tensor<Gpu, std::int32_t> passes({3});
+    auto* room = reinterpret_cast<hx::detail::Cut<T>*>(cuts.mutable_data());
+    hx::for_each_row<Gpu>(3, c, CountedCut<T>{{c, k, z.data(), room}, passes.mutable_data()});
+    for (const std::int32_t count : passes.to_vector())
+      BOOST_TEST((count >= 1 && count <= int{sizeof(T)} + 2));
+    hx::Recorder<Gpu> gpu;
+    hx::Recorder<Cpu> cpu;
+    BOOST_TEST(values(hx::keep_top_k(gpu, z, k)) ==
+               values(hx::keep_top_k(cpu, hx::copy_to<Cpu>(z), k)));
   }
 }
 

@@ -130,6 +130,40 @@ BOOST_AUTO_TEST_CASE(an_experts_step_neither_allocates_nor_waits) {
   BOOST_TEST(counted(emulator::counts.waits, [&] { x.to_vector(); }) == 1);
 }
 
+// It is larger than a reader's staging buffers, so they come round.
+BOOST_AUTO_TEST_CASE(a_whole_batch_is_uploaded_while_a_step_is_queued) {
+  constexpr hx::Index rows = 640;
+  constexpr hx::Index width = 1024;
+  const auto x = hx::full<hx::EigenCpu, float>({2 * rows, width}, 3);
+  const hx::Cache cache(x, x);
+  const long before = emulator::counts.uploaded_bytes;
+  bool step_has_run = false;
+  {
+    auto readers_held = emulator::lock();
+    const hx::BatchStream<Gpu, float> stream(cache, {.batch = rows, .steps = 1});
+    emulator::enqueue(hx::cuda_stream(), [&] { step_has_run = true; });
+    readers_held.unlock();
+  }
+  BOOST_TEST(emulator::counts.uploaded_bytes - before >= 2 * rows * width * 4);
+  BOOST_TEST(!step_has_run);
+  Gpu::synchronize();
+}
+
+// Each epoch is a window. The batches are read only at the end, so their copies stay queued.
+BOOST_AUTO_TEST_CASE(a_place_is_filled_again_only_after_its_batch_is_taken) {
+  hx::Rng rng(9);
+  const auto x = hx::randn<hx::EigenCpu, float>({40, 4}, rng);
+  const hx::Cache cache(x, x);
+  const auto streamed = [&]<class B>(B /*tag*/) {
+    hx::BatchStream<B, float> stream(cache, {.batch = 100, .steps = 5});
+    hx::Tensor<B, float> all({500, 4});
+    for (hx::Index first = 0; first < 500; first += 100)
+      all.slice(first, first + 100).assign(stream.next().x);
+    return all.to_vector();
+  };
+  BOOST_CHECK(streamed(Gpu{}) == streamed(hx::EigenCpu{}));
+}
+
 BOOST_AUTO_TEST_CASE(an_moe_layer_waits_once_forward_and_never_backward) {
   using Moe = hx::MoEFeedForward<Gpu, float>;
   hx::Rng rng(7);

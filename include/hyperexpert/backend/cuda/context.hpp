@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -14,6 +15,8 @@ namespace hyperexpert::detail::cuda {
 /// is slow to make, and at exit CUDA may be gone before it could be destroyed.
 class Context {
  public:
+  static constexpr std::size_t workspace_bytes = std::size_t{32} << 20;  // cuBLAS's, on Hopper
+
   cudaStream_t stream = Device::get().stream();
   Staging uploads;
   Staging arguments;  // apart, so that a short list does not take a batch's page
@@ -21,14 +24,38 @@ class Context {
   /// The calling thread's context. The device is current on return.
   static Context& get() {
     Device::get().make_current();
+    if (aside() != nullptr) return *aside();
     thread_local Context* mine = nullptr;
     if (mine == nullptr) {
-      mine = take();
+      mine = shared_idle().take();
+      if (mine == nullptr) mine = new Context;
       thread_local const Lease lease{mine};
       mine->clear_fault();
     }
     return *mine;
   }
+
+  /// While it lives, the calling thread has a context with a stream of its own, whose kernels go
+  /// before the shared stream's. Its end waits for that stream.
+  class Aside {
+   public:
+    Aside() {
+      Device::get().make_current();
+      Context* context = aside_idle().take();
+      if (context == nullptr) context = make_with_own_stream();
+      context->clear_fault();
+      aside() = context;
+      Device::own_stream() = context->stream;
+    }
+    Aside(const Aside&) = delete;
+    Aside& operator=(const Aside&) = delete;
+
+    ~Aside() {
+      if (cudaStreamSynchronize(aside()->stream) != cudaSuccess) forget_failure();
+      Device::own_stream() = nullptr;
+      aside_idle().give(std::exchange(aside(), nullptr));
+    }
+  };
 
   /// Made on first use, as it loads cuBLAS's kernels.
   cublasHandle_t blas() {
@@ -39,7 +66,8 @@ class Context {
   /// Device memory for the work that is queued before the next call.
   void* scratch(std::size_t bytes) {
     if (!scratch_ || bytes > scratch_bytes_) {
-      const std::size_t larger = std::max(bytes, 2 * scratch_bytes_);
+      const std::size_t larger = std::max(bytes, scratch_bytes_ + scratch_bytes_ / 8);
+      scratch_.reset();
       scratch_ = make_device_memory(larger);
       scratch_bytes_ = larger;
     }
@@ -67,27 +95,52 @@ class Context {
   struct Idle {
     std::mutex mutex;
     Context* first = nullptr;
+
+    Context* take() {
+      const std::lock_guard lock(mutex);
+      return first != nullptr ? std::exchange(first, first->next_idle_) : nullptr;
+    }
+
+    void give(Context* context) {
+      const std::lock_guard lock(mutex);
+      context->next_idle_ = std::exchange(first, context);
+    }
   };
 
   struct Lease {
     Context*& context;
 
-    ~Lease() {
-      const std::lock_guard lock(idle().mutex);
-      context->next_idle_ = idle().first;
-      idle().first = std::exchange(context, nullptr);
-    }
+    ~Lease() { shared_idle().give(std::exchange(context, nullptr)); }
   };
 
-  static Idle& idle() {
+  static Idle& shared_idle() {
     static Idle& immortal = *new Idle;
     return immortal;
   }
 
-  static Context* take() {
-    const std::lock_guard lock(idle().mutex);
-    Context*& first = idle().first;
-    return first != nullptr ? std::exchange(first, first->next_idle_) : new Context;
+  static Idle& aside_idle() {
+    static Idle& immortal = *new Idle;
+    return immortal;
+  }
+
+  static Context*& aside() {
+    thread_local Context* context = nullptr;
+    return context;
+  }
+
+  /// Its memory is allocated in the order of that stream.
+  static Context* make_with_own_stream() {
+    Stream own = make_stream(cudaStreamNonBlocking, -1);
+    Device::own_stream() = own.get();
+    try {
+      auto context = std::make_unique<Context>();
+      context->own_stream_ = std::move(own);
+      Device::own_stream() = nullptr;
+      return context.release();
+    } catch (...) {
+      Device::own_stream() = nullptr;
+      throw;
+    }
   }
 
   void clear_fault() const {
@@ -95,7 +148,6 @@ class Context {
   }
 
   void make_blas() {
-    constexpr std::size_t workspace_bytes = std::size_t{32} << 20;  // what cuBLAS asks on Hopper
     blas_workspace_ = make_device_memory(workspace_bytes);
     cublasHandle_t handle = nullptr;
     check(cublasCreate(&handle), "cublasCreate");
@@ -115,6 +167,7 @@ class Context {
   std::size_t scratch_bytes_ = 0;
   DeviceMemory blas_workspace_;
   Owned<cublasHandle_t, cublasDestroy> blas_;
+  Stream own_stream_;
   Context* next_idle_ = nullptr;
 };
 

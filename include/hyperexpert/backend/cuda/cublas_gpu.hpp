@@ -4,8 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "hyperexpert/backend/cuda/context.hpp"
+
+#ifdef HYPEREXPERT_WITH_NCCL
+#include "hyperexpert/backend/cuda/nccl.hpp"
+#endif
 
 namespace hyperexpert {
 
@@ -15,9 +20,24 @@ struct CublasGpu {
   static constexpr bool is_host = false;
   static constexpr Index chunk = 2048;
 
+#ifdef HYPEREXPERT_WITH_NCCL
+  using Link = detail::cuda::NcclLink;  // sums between ranks, with no copy to the host
+#endif
+
   static std::size_t total_memory() { return Device::get().total_memory(); }
   static void* allocate(std::size_t bytes) { return Device::get().allocate(bytes); }
   static void release(void* data) noexcept { Device::get().release(data); }
+
+  /// The bytes that a thread keeps for its uploads, after one of this size.
+  static Index staging_memory(Index upload) {
+    const std::size_t piece = std::min(largest_piece, static_cast<std::size_t>(upload));
+    return static_cast<Index>(detail::cuda::Staging::memory_for(piece));
+  }
+
+  /// The same with what it keeps for cuBLAS and for kernels' arguments.
+  static Index own_memory(Index upload) {
+    return staging_memory(upload) + staging_memory(0) + Index{Context::workspace_bytes};
+  }
 
   static void zero(void* to, std::size_t bytes) {
     if (bytes == 0) return;
@@ -38,7 +58,6 @@ struct CublasGpu {
   }
 
   static void upload(void* to, const void* from, std::size_t bytes) {
-    constexpr std::size_t largest_piece = std::size_t{64} << 20;  // bounds the pinned memory
     for (std::size_t done = 0; done < bytes; done += largest_piece) {
       const std::size_t piece = std::min(largest_piece, bytes - done);
       const auto* sent = Context::get().uploads.send<std::byte>(piece, [&](std::byte* pinned) {
@@ -59,9 +78,28 @@ struct CublasGpu {
   /// Looking would mean waiting, so the next `download` or `synchronize` throws instead.
   static void check_fault() {}
 
+  /// A function for another thread to call. It runs `work` after all that has been queued until
+  /// now, but beside what is queued later, and waits for it. Until then, nothing else may use the
+  /// memory that `work` writes, or write what it reads.
+  template <class Work>
+  static auto beside_later_work(Work work) {
+    cudaStream_t shared = Context::get().stream;
+    detail::cuda::Event now = detail::cuda::make_event();
+    detail::cuda::check(cudaEventRecord(now.get(), shared), "cudaEventRecord");
+    return [work = std::move(work), earlier = std::move(now)] {
+      const Context::Aside aside;
+      detail::cuda::check(cudaStreamWaitEvent(Context::get().stream, earlier.get(), 0),
+                          "cudaStreamWaitEvent");
+      work();
+      synchronize();
+    };
+  }
+
  private:
   using Context = detail::cuda::Context;
   using Device = detail::cuda::Device;
+
+  static constexpr std::size_t largest_piece = std::size_t{64} << 20;  // bounds the pinned memory
 
   static void copy_apart(void* to, const void* from, std::size_t bytes) {
     detail::cuda::check(

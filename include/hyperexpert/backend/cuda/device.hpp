@@ -2,7 +2,8 @@
 
 // What all threads share: one device, its memory pool, and one stream. With one stream, work runs
 // in the order of its calls whichever threads make them, so a tensor passes between threads as it
-// does on a CPU, and memory that one thread frees is safe for another to take.
+// does on a CPU, and memory that one thread frees is safe for another to take. Only a thread
+// in Context::Aside has a stream of its own.
 
 #include <algorithm>
 #include <cstddef>
@@ -25,9 +26,15 @@ class Device {
   }
 
   int index() const { return index_; }
-  cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t stream() const { return own_stream() != nullptr ? own_stream() : stream_.get(); }
   std::size_t total_memory() const { return total_memory_; }
   Index multiprocessors() const { return multiprocessors_; }
+
+  /// While it is set, the calling thread's work and memory are in this stream's order.
+  static cudaStream_t& own_stream() {
+    thread_local cudaStream_t own = nullptr;
+    return own;
+  }
 
   /// The current device belongs to the thread, and the program may have changed it.
   void make_current() const { check(cudaSetDevice(index_), "cudaSetDevice"); }

@@ -24,10 +24,17 @@ class Staging {
     return static_cast<const T*>(transfer(offset, count * sizeof(T)));
   }
 
+  /// On the device, once it has sent so many bytes at once.
+  static std::size_t memory_for(std::size_t bytes) { return pages * page_for(bytes); }
+
  private:
   static constexpr std::size_t pages = 4;  // two batches, each of inputs and targets
   static constexpr std::size_t smallest_page = std::size_t{1} << 20;
   static constexpr std::size_t alignment = 256;
+
+  static std::size_t page_for(std::size_t bytes) {
+    return std::max(std::bit_ceil(bytes), smallest_page);
+  }
 
   static void* at(void* base, std::size_t offset) { return static_cast<std::byte*>(base) + offset; }
 
@@ -59,7 +66,7 @@ class Staging {
 
   /// The wait ends all use of the old pages, and lets the other stream use the new ones.
   void grow(std::size_t bytes) {
-    const std::size_t page_bytes = std::max(std::bit_ceil(bytes), smallest_page);
+    const std::size_t page_bytes = page_for(bytes);
     PinnedMemory host = make_pinned(pages * page_bytes);
     DeviceMemory device = make_device_memory(pages * page_bytes);
     check(cudaStreamSynchronize(Device::get().stream()), "cudaStreamSynchronize");

@@ -54,9 +54,10 @@ using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using PinnedMemory = Owned<void*, cudaFreeHost>;
 
-inline Stream make_stream(unsigned flags) {
+/// A lower priority goes first.
+inline Stream make_stream(unsigned flags, int priority = 0) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, flags), "cudaStreamCreateWithFlags");
+  check(cudaStreamCreateWithPriority(&stream, flags, priority), "cudaStreamCreateWithPriority");
   return Stream(stream);
 }
 

@@ -14,6 +14,12 @@ class Team {
  public:
   static constexpr bool moves_packs = true;  // in core/kernels/array_loops.hpp
 
+  struct RankedByte {
+    int byte;
+    int above;  // how many are larger,
+    int equal;  // and how many equal
+  };
+
   template <class F>
   __device__ static void for_each(Index n, const F& f) {
     barrier();
@@ -49,6 +55,40 @@ class Team {
     barrier();
     if (threadIdx.x == 0) f();
     barrier();
+  }
+
+  /// The rank-th largest of the bytes f(i), counted from 1, in one pass. A negative f(i) is left
+  /// out.
+  template <class F>
+  __device__ static RankedByte ranked_byte(Index n, Index rank, const F& f) {
+    constexpr int bytes = 256;
+    __shared__ int of_team[block_warps][bytes];
+    int* counts = of_team[threadIdx.y];
+    for_each(bytes, [&](Index byte) { counts[byte] = 0; });
+    for_each(n, [&](Index i) {
+      const int byte = f(i);
+      if (byte >= 0) atomicAdd(counts + byte, 1);
+    });
+    // Each warp bisects the counts by itself.
+    const auto at_least = [&](int least) {
+      int count = 0;
+      for (int byte = least + static_cast<int>(threadIdx.x) % warp_lanes; byte < bytes;
+           byte += warp_lanes) {
+        count += counts[byte];
+      }
+      return across_warp(count, Add{});
+    };
+    RankedByte found{0, 0, 0};
+    for (int bit = bytes / 2; bit > 0; bit /= 2) {
+      const int count = at_least(found.byte + bit);
+      if (count >= rank) {
+        found.byte += bit;
+      } else {
+        found.above = count;
+      }
+    }
+    found.equal = counts[found.byte];
+    return found;
   }
 
  private:

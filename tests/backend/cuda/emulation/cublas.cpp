@@ -159,6 +159,31 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a,
   return dispatch(handle, alpha, left, a_type, right, b_type, beta, result, c_type, compute);
 }
 
+/// The steps count elements. The products may run in any order, so their results must lie apart.
+cublasStatus_t cublasGemmStridedBatchedEx_64(
+    cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, Index m, Index n,
+    Index k, const void* alpha, const void* a, cudaDataType a_type, Index lda, long long a_step,
+    const void* b, cudaDataType b_type, Index ldb, long long b_step, const void* beta, void* c,
+    cudaDataType c_type, Index ldc, long long c_step, Index count, cublasComputeType_t compute,
+    cublasGemmAlgo_t /*algorithm*/) {
+  if (count < 0) return CUBLAS_STATUS_INVALID_VALUE;
+  if (count > 1 && m > 0 && n > 0 && c_step < (n - 1) * ldc + m)
+    emulator::violation("the results of a batched product overlap");
+  emulator::counts.batched_multiply_adds += count * m * n * k;
+  const auto at = [](const void* first, cudaDataType type, Index elements) {
+    const Index bytes = type == CUDA_R_16BF ? 2 : type == CUDA_R_32F ? 4 : 8;
+    return static_cast<const char*>(first) + elements * bytes;
+  };
+  for (Index i = count - 1; i >= 0; --i) {
+    const cublasStatus_t status =
+        dispatch(handle, alpha, {at(a, a_type, i * a_step), op_a, m, k, lda}, a_type,
+                 {at(b, b_type, i * b_step), op_b, k, n, ldb}, b_type, beta,
+                 {at(c, c_type, i * c_step), CUBLAS_OP_N, m, n, ldc}, c_type, compute);
+    if (status != CUBLAS_STATUS_SUCCESS) return status;
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasGemmGroupedBatchedEx_64(
     cublasHandle_t handle, const cublasOperation_t* op_a, const cublasOperation_t* op_b,
     const Index* m, const Index* n, const Index* k, const void* alpha, const void* const* a,

@@ -35,6 +35,12 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t op_a,
                                cudaDataType b_type, std::int64_t ldb, const void* beta, void* c,
                                cudaDataType c_type, std::int64_t ldc, cublasComputeType_t compute,
                                cublasGemmAlgo_t algorithm);
+cublasStatus_t cublasGemmStridedBatchedEx_64(
+    cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, std::int64_t m,
+    std::int64_t n, std::int64_t k, const void* alpha, const void* a, cudaDataType a_type,
+    std::int64_t lda, long long a_step, const void* b, cudaDataType b_type, std::int64_t ldb,
+    long long b_step, const void* beta, void* c, cudaDataType c_type, std::int64_t ldc,
+    long long c_step, std::int64_t count, cublasComputeType_t compute, cublasGemmAlgo_t algorithm);
 cublasStatus_t cublasGemmGroupedBatchedEx_64(
     cublasHandle_t handle, const cublasOperation_t* op_a, const cublasOperation_t* op_b,
     const std::int64_t* m, const std::int64_t* n, const std::int64_t* k, const void* alpha,

@@ -25,6 +25,8 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 inline void __syncwarp() { emulator::warp_barrier(); }
 inline void __syncthreads() { emulator::block_barrier(); }
 
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+
 template <class T>
 T __shfl_xor_sync(unsigned /*members*/, T value, int lane_mask) {
   unsigned long long bits = 0;
@@ -47,6 +49,9 @@ enum { cudaStreamDefault, cudaStreamNonBlocking, cudaEventDisableTiming, cudaHos
 enum {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMemoryPoolsSupported,
+  cudaDevAttrPciDomainId,
+  cudaDevAttrPciBusId,
+  cudaDevAttrPciDeviceId,
   cudaMemPoolAttrReleaseThreshold
 };
 enum { cudaMemAllocationTypePinned = 1, cudaMemLocationTypeDevice };
@@ -76,7 +81,7 @@ cudaError_t cudaSetDevice(int index);
 cudaError_t cudaDeviceGetAttribute(int* value, int attribute, int index);
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total);
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);

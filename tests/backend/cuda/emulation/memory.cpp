@@ -3,10 +3,13 @@
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <string_view>
+#include <utility>
 
 #include "emulator.hpp"
 
@@ -19,6 +22,7 @@ struct Heap {
   char* base = static_cast<char*>(
       mmap(nullptr, memory_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   std::map<char*, std::size_t> extents;
+  std::map<CUstream_st*, std::deque<std::pair<char*, std::size_t>>> queued_frees;
 
   /// mprotect takes time for every page.
   Heap() { madvise(base, memory_bytes, MADV_HUGEPAGE); }
@@ -33,25 +37,40 @@ Heap& heap() {
 
 }  // namespace
 
-void* reserve(std::size_t bytes) {
+void* reserve(std::size_t bytes, CUstream_st* stream) {
   if (bytes > memory_bytes) return nullptr;
   const std::size_t extent = (bytes / gap + 2) * gap;
   char* first_fit = heap().base;
-  for (const auto& [start, taken] : heap().extents) {
-    if (first_fit + extent <= start) break;
-    first_fit = start + taken;
+  for (const char* tried = nullptr; tried != first_fit;) {
+    for (const auto& [start, taken] : heap().extents) {
+      if (first_fit + extent <= start) break;
+      first_fit = std::max(first_fit, start + taken);
+    }
+    tried = first_fit;
+    for (const auto& [owner, frees] : heap().queued_frees) {
+      if (owner == stream) continue;
+      for (const auto& [start, taken] : frees) {
+        if (start < first_fit + extent) first_fit = std::max(first_fit, start + taken);
+      }
+    }
   }
   const std::size_t end = static_cast<std::size_t>(first_fit - heap().base) + extent;
   if (end > memory_bytes) return nullptr;
   heap().extents[first_fit] = extent;
+  counts.held_bytes += static_cast<long>(extent);
+  counts.most_held_bytes = std::max<long>(counts.most_held_bytes, counts.held_bytes);
   return first_fit;
 }
 
-std::size_t unreserve(void* data) {
+std::size_t unreserve(void* data, CUstream_st* stream) {
   const auto found = heap().extents.extract(static_cast<char*>(data));
   if (found.empty()) violation("memory was freed that is not allocated");
+  if (stream != nullptr) heap().queued_frees[stream].emplace_back(found.key(), found.mapped());
+  counts.held_bytes -= static_cast<long>(found.mapped());
   return found.mapped();
 }
+
+void finish_free(CUstream_st* stream) { heap().queued_frees[stream].pop_front(); }
 
 void fence(void* data, std::size_t bytes, std::size_t extent) {
   __asan_poison_memory_region(data, extent);

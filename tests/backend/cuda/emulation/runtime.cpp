@@ -47,7 +47,7 @@ State& state() {
   return immortal;
 }
 
-std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(state().mutex); }
+using emulator::lock;
 
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
@@ -76,6 +76,8 @@ bool is_pinned(const void* data) {
 }
 
 }  // namespace
+
+std::unique_lock<std::recursive_mutex> emulator::lock() { return std::unique_lock(state().mutex); }
 
 void emulator::violation(const char* what) {
   std::fprintf(stderr, "emulated GPU: %s\n", what);
@@ -128,6 +130,7 @@ static bool has_pools() { return std::getenv("HX_EMULATE_NO_POOLS") == nullptr; 
 
 cudaError_t cudaDeviceGetAttribute(int* value, int attribute, int /*index*/) {
   *value = attribute != cudaDevAttrMemoryPoolsSupported || has_pools() ? 1 : 0;
+  if (attribute == cudaDevAttrPciBusId) *value = emulator::pci_bus;
   return cudaSuccess;
 }
 
@@ -136,7 +139,8 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*/,
+                                         int /*priority*/) {
   *stream = new CUstream_st;
   return cudaSuccess;
 }
@@ -227,7 +231,8 @@ cudaError_t cudaFree(void* data) {
 cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t /*pool*/,
                                     cudaStream_t stream) {
   const auto held = lock();
-  void* reserved = *data = emulator::pool_is_fragmented ? nullptr : emulator::reserve(bytes);
+  void* reserved = *data =
+      emulator::pool_is_fragmented ? nullptr : emulator::reserve(bytes, stream);
   if (reserved == nullptr) return failure(cudaErrorMemoryAllocation);
   ++emulator::counts.allocations;
   emulator::enqueue(stream, [=] { emulator::fence(reserved, bytes, bytes + 256); });
@@ -236,10 +241,11 @@ cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   const auto held = lock();
-  const std::size_t extent = emulator::unreserve(data);
+  const std::size_t extent = emulator::unreserve(data, stream);
   ++queued_frees;
   emulator::enqueue(stream, [=] {
     emulator::fence(data, 0, extent);
+    emulator::finish_free(stream);
     --queued_frees;
   });
   return cudaSuccess;
@@ -277,6 +283,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
     if (kind != cudaMemcpyDeviceToHost) emulator::require_device_memory(to, bytes);
     std::memcpy(to, from, bytes);
   });
+  if (kind == cudaMemcpyDeviceToHost) emulator::counts.downloaded_bytes += static_cast<long>(bytes);
+  if (kind == cudaMemcpyHostToDevice) emulator::counts.uploaded_bytes += static_cast<long>(bytes);
   const bool pageable = (kind == cudaMemcpyHostToDevice && !is_pinned(from)) ||
                         (kind == cudaMemcpyDeviceToHost && !is_pinned(to));
   return pageable ? wait(stream, stream->end()) : cudaSuccess;
