@@ -19,14 +19,17 @@ class Header:
 
 
 def find_header(start: str, wanted: Sequence[str], known: Sequence[str]) -> Header | None:
-    """The first line that names a wanted column. Known names get their usual spelling."""
+    """The first line that names a wanted column, with no row above it. Known names get their
+    usual spelling."""
     spellings = {name.strip().casefold(): name for name in (*known, *wanted)}
-    for number, line in enumerate(start.splitlines()[: TITLE_LINES + 1]):
+    lines = start.splitlines()[: TITLE_LINES + 1]
+    for number, line in enumerate(lines):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             names = [cell.strip() for cell in cells]
             names = [spellings.get(name.casefold(), name) for name in names]
-            if not set(names).isdisjoint(wanted):
+            above = (len([*filter(None, own.split(delimiter))]) for own in lines[:number])
+            if not set(names).isdisjoint(wanted) and max(above, default=0) < max(len(names), 2):
                 is_padded = len(names) > 1 and line.count(f"{delimiter} ") >= len(names) - 1
                 return Header(number, names, delimiter, is_padded)
     return None

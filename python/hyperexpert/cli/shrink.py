@@ -10,7 +10,7 @@ from ..files import check_room, readable, size_text
 from ..healing.options import JOB_TOKENS_FACTOR, HealOptions, job_rate
 from ..healing.rounds import Rounds
 from ..healing.stages import check_memory, checkpoint_bytes
-from ..models.fingerprint import ends_fingerprint, fingerprint, order_fingerprint
+from ..models.fingerprint import ends_fingerprint, fingerprints
 from ..models.loading import load_config, load_model, skeleton, stored_itemsize
 from ..models.running import working
 from ..models.source import Source, find_source
@@ -81,14 +81,15 @@ def run(flags: Namespace) -> None:
         model = work.load(
             work.ranks.from_first(partial(_plan, flags, source, shapes, options, heal))
         )
-        if not (space := work.begin(teacher=fingerprint(model))):
+        fingerprint, order = fingerprints(model)
+        if not (space := work.begin(teacher=fingerprint)):
             return
         space = replace(space, user_cache=None if flags.no_cache else inputs.user_cache(model))
         rate = job_rate(heal) if flags.prompts else HealOptions.lr
         healing = HealOptions(heal or LEAST_TOKENS, options.own_share, lr=rate, seed=options.seed)
         if heal and inputs.documents and not (options.own_share or flags.prompts):
             Rounds(model, inputs.tokenizer, inputs.documents, healing, 0).held_out()  # Enough text?
-        before, order = (model.num_parameters(), _bytes(model)), order_fingerprint(model)
+        before = model.num_parameters(), _bytes(model)
         with working(model, work.compute_dtype):
             effort, keep = Effort(shapes, options), options.keep or 0.75
             duration = effort.duration(

@@ -39,12 +39,13 @@ def _joined(digests: Iterable[bytes]) -> str:
 
 def fingerprint(model: PreTrainedModel) -> str:
     """Names the decoder layers' weights, whatever the model's path, name or dtype."""
-    return _joined(sorted(_signs(decoder_layers(model).parameters())))
+    return fingerprints(model)[0]
 
 
-def order_fingerprint(model: PreTrainedModel) -> str:
-    """The same, but it also changes if two of the matrices change places."""
-    return _joined(_signs(decoder_layers(model).parameters()))
+def fingerprints(model: PreTrainedModel) -> tuple[str, str]:
+    """That one, and one that also changes if two of the matrices change places."""
+    signs = _signs(decoder_layers(model).parameters())
+    return _joined(sorted(signs)), _joined(signs)
 
 
 def ends_fingerprint(model: PreTrainedModel) -> str:

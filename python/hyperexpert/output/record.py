@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..evaluation.damage import Damage
 from ..healing.options import HealRecord
-from ..models.fingerprint import ends_fingerprint, fingerprint, order_fingerprint, unrelated_matrix
+from ..models.fingerprint import ends_fingerprint, fingerprints, unrelated_matrix
 from ..models.source import Source
 from ..prompts.record import JobRecord
 from ..runtime.families import entry_of
@@ -113,11 +113,12 @@ def check_teacher(
     if any_weights:
         return
     record = read_record(folder)
-    noted = {fingerprint: record.teacher if record else entry_of(model.config).get("teacher")}
+    noted = [entry_of(model.config).get("teacher"), None, None]
     if record:
-        noted |= {ends_fingerprint: record.teacher_ends, order_fingerprint: record.teacher_order}
-    if any(value and value != of(teacher) for of, value in noted.items()):
+        noted = [record.teacher, record.teacher_order, record.teacher_ends]
+    found = [*fingerprints(teacher), ends_fingerprint(teacher)]
+    if any(own not in (None, other) for own, other in zip(noted, found, strict=True)):
         made_from = record.model if record else "another model"
         raise ValueError(f"{folder} was made from {made_from}, and {name} has other weights")
-    if not noted.get(order_fingerprint) and (matrix := unrelated_matrix(model, teacher)):
+    if not (record and record.teacher_order) and (matrix := unrelated_matrix(model, teacher)):
         raise ValueError(f"{name} is not {folder}'s teacher: it has other weights, as in {matrix}")

@@ -145,6 +145,7 @@ def test_a_table_or_records_as_people_save_them_give_the_clean_prompts(name, rea
     [
         ("id,prompt\n1,a\n2,Good, but slow\n", "line 3: it has 3 cells, and the header 2"),
         ('prompt\n"a\nb\nc\n', "line 2: unexpected end of data"),
+        ("id,kind,body\n1,text,a\n2,text,b\n", "needs a header"),
         ("prompt,Prompt\na,b\n", "two columns named 'prompt'"),
         ("id,question\n1,a\n", "needs a header with a column .*'prompt'.* begins 'id,question'"),
     ],
