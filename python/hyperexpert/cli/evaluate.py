@@ -67,7 +67,7 @@ def run(flags: Namespace) -> None:
     if page is None and flags.baselines and record:
         page = flags.folder / "report.html"
     if page:
-        free_bytes(page.parent)
+        _check_page(page, [*flags.text, *flags.prompts])
     with TemporaryDirectory(prefix="weights-") as scratch:
         evaluation = _evaluate(flags, record, Path(scratch))
     if flags.json:
@@ -84,6 +84,13 @@ def run(flags: Namespace) -> None:
     if page:
         page.parent.mkdir(parents=True, exist_ok=True)
         save_text(page, report_page(record, evaluation))
+
+
+def _check_page(page: Path, inputs: list[Path]) -> None:
+    free_bytes(page.parent)
+    is_page = page.is_file() and page.suffix.lower() in (".html", ".htm")
+    if page.exists() and (not is_page or page.resolve() in map(Path.resolve, inputs)):
+        raise ValueError(f"the report would replace {page}, which is no report: choose another")
 
 
 def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluation:

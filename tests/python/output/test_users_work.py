@@ -175,6 +175,14 @@ def test_an_expert_that_is_saved_again_still_names_its_layer(tmp_path):
         splice(tiny_model("llama"), tmp_path)
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.html"])
+def test_a_report_does_not_replace_the_text(teacher, finished, text, tmp_path, capsys, name):
+    before, text = text.read_text(), text.rename(tmp_path / name)
+    with pytest.raises(ValueError, match="which is no report"):
+        evaluate(capsys, finished, teacher, "--text", text, "--report", text)
+    assert text.read_text() == before
+
+
 def test_a_file_may_have_a_latin_1_name(teacher, text, tmp_path, capsys):
     text = text.rename(tmp_path / f"{LATIN_1}.txt")
     shrink(teacher, out := tmp_path / "out", *QUICK, "--text", text)
