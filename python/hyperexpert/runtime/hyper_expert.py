@@ -63,7 +63,8 @@ class Generator(Matrix):
         if columns**2 > len(self.weight):  # Few rows, as U has: the weight is [r, d, c].
             if len(z) < FEW_TOKENS or not torch.is_grad_enabled():
                 # Forming U reads the weight along its rows, and costs more only in training.
-                return (self.forward(z).unflatten(1, (-1, columns)) @ v[:, :, None])[:, :, 0]
+                u = self.forward(z).view(len(z), len(self.weight) // columns, columns)
+                return (u @ v[:, :, None])[:, :, 0]
             rows = torch.split(self.weight, columns)
             return torch.stack([(linear(v, g.T) * z).sum(1) for g in rows], 1)
         outer = (v[:, :, None] * z[:, None]).flatten(1)  # The weight is [d, r * c].
