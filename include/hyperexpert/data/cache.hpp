@@ -183,6 +183,9 @@ struct Tokens {
     }
     return sum;
   }
+  double input_energy(Index row) const {
+    return energy(row, [&](std::size_t at) { return x[at]; });
+  }
   double output_energy(Index row) const {
     return energy(row, [&](std::size_t at) { return y[at]; });
   }

@@ -21,10 +21,20 @@ struct TokenWeight {
   float typical = 1;  // the median of ‖y‖²
   float factor = 1;   // which makes the identity's loss about 1
   float tail = 0;
+  /// Relative to the smaller of x and y, with no lower bound. A huge token then counts where a
+  /// block makes or removes it, and not where it only passes by. That needs a loss that bounds its
+  /// pull.
+  bool by_smaller = false;
 
   HX_KERNEL float operator()(float energy) const {
     const float size = energy / typical;
     return factor / clamp(size, 0.125F, select(tail * size > 4, tail * size, 4.0F));
+  }
+
+  HX_KERNEL float operator()(float x_energy, float y_energy) const {
+    if (!by_smaller) return (*this)(y_energy);
+    const float size = (x_energy < y_energy ? x_energy : y_energy) / typical;
+    return factor / (size < 0.125F ? 0.125F : size);
   }
 };
 

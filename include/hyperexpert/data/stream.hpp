@@ -82,8 +82,9 @@ struct PrepareTokens {
   HX_KERNEL void operator()(Team team, Index row) const {
     const Index from = row * width;
     const Index to = slots[row] * width;
-    const float energy = team.sum(width, [&](Index i) { return y[from + i] * y[from + i]; });
-    team.once([&] { weight[slots[row]] = weigh(energy); });
+    const float x_energy = team.sum(width, [&](Index i) { return x[from + i] * x[from + i]; });
+    const float y_energy = team.sum(width, [&](Index i) { return y[from + i] * y[from + i]; });
+    team.once([&] { weight[slots[row]] = weigh(x_energy, y_energy); });
     team.for_each(width, [&](Index i) {
       input[to + i] = static_cast<T>(x[from + i] * input_scale[i]);
       target[to + i] = static_cast<T>((y[from + i] - residual * x[from + i]) * output_scale);

@@ -113,7 +113,8 @@ template <class B, class T>
 std::optional<FittedLayer> fit_expert(const Sizes& sizes, const Cache& cache,
                                       const Tensor<EigenCpu, float>& sensitivity,
                                       const DistillOptions& options, const RunContext& context) {
-  const Scaling scaling(cache);
+  Scaling scaling(cache);
+  scaling.weight.by_smaller = true;
   const PredictedKl<B, T> kl(cache, sensitivity);
   const double damping = damping_of(scaling, options);
   Rng rng(options.seed);
@@ -151,7 +152,8 @@ ModelResult distill_model(const std::filesystem::path& folder, const HostIds& id
 
   detail::Method method{.settings = detail::settings_of(each, dtype_of<T>),
                         .survey_tokens = options.survey_tokens,
-                        .seed = options.seed};
+                        .seed = options.seed,
+                        .needs_openings = true};
   for (const char* unused : {"--baseline", "--chunk", "--base-only", "--budget"})
     method.settings.erase(unused);
   method.settings["--keep"] = options.keep ? Record(*options.keep).dump() : "none";

@@ -52,8 +52,9 @@ class ScaledKl {
         double sum = 0;
         for (Index at = row * tokens.width; at < (row + 1) * tokens.width; ++at)
           sum += (double{tokens.x[at]} - tokens.y[at]) * slopes[at];
-        costs.push_back(scaling.weight(static_cast<float>(tokens.output_energy(row))) * sum /
-                        scaling.output / scaling.output);
+        costs.push_back(scaling.weight(static_cast<float>(tokens.input_energy(row)),
+                                       static_cast<float>(tokens.output_energy(row))) *
+                        sum / scaling.output / scaling.output);
       }
     };
     CacheReader(cache).for_each_piece(Split(cache.rows()).training_rows(1024), 512, measure);

@@ -61,6 +61,7 @@ struct Method {
   std::map<Index, PlannedStudent> students{};
   Index survey_tokens = 0;
   std::uint64_t seed = 0;
+  bool needs_openings = false;   // see WalkText::add_openings
   bool has_even_widths = false;  // which the config then takes
   /// Before the first layer is fitted, with the survey's text.
   std::function<void(const HostIds&, const Sensitivities&)> prepare = [](auto&&...) {};

@@ -93,7 +93,8 @@ class ModelJob {
     all_work_ = planned.multiply_adds;
     world_.barrier();  // before any rank finishes a layer
 
-    const WalkText text = made_text();
+    WalkText text = made_text();
+    if (method.needs_openings) text.add_openings();
     Sensitivities sensitivities;
     if (left > 0) sensitivities = survey(method, text);
     std::optional<Walk<B, T>> walk;
@@ -103,7 +104,8 @@ class ModelJob {
           advance(layer < teacher_.depth() ? concat("layer ", layer, ", running") : "measuring",
                   static_cast<double>(tokens) * sizes_.walk_work(method, layer));
         }};
-    walk.emplace(teacher_, world_.size() > 1 ? WalkText{text.training} : text, options);
+    walk.emplace(teacher_, world_.size() > 1 ? WalkText{text.training, {}, text.openings} : text,
+                 options);
     together([&] { fit_layers(method, *walk, std::move(sensitivities)); });
     together([&] {
       if (!leads) return;

@@ -64,6 +64,7 @@ struct WalkText {
 
   HostIds training{};
   HostIds held_out{};
+  HostIds openings{};  // more to fit on, as [sequences, 1]
 
   /// How many sequences `split` holds out of ids of this shape.
   HX_COLD static Index held_out_count(const Shape& ids) {
@@ -81,6 +82,21 @@ struct WalkText {
     const Index count = held_out_count(ids.shape());
     const auto [some, others] = detail::spread_sample(copy_to<EigenCpu>(ids), count);
     return {others, some};
+  }
+
+  /// A model turns a text's first token into the huge state that its attention rests on. A student
+  /// that starts from nothing has to learn that, and long sequences have few first tokens. So this
+  /// makes one token in 64 a text of its own too, unless all sequences open with the same one.
+  HX_COLD void add_openings() {
+    constexpr Index every = 64;
+    const Index time = training.shape()[1];
+    const std::int32_t* ids = training.data();
+    bool differ = false;
+    for (Index at = 0; at < training.size(); at += time) differ = differ || ids[at] != ids[0];
+    if (!differ || time <= every) return;
+    openings = HostIds({training.size() / every, 1});
+    for (Index at = every / 2; std::int32_t& id : openings.mutable_span())
+      id = ids[std::exchange(at, at + every)];
   }
 
   /// Training sequences that lie evenly over the text, with about so many tokens.

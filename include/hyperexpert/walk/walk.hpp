@@ -63,8 +63,9 @@ class Walk : detail::MoveOnly {
       : teacher_(std::move(teacher)),
         text_(std::move(text)),
         options_(std::move(options)),
-        ids_(pieces_of(text_.training)),
-        training_(ids_.size()) {
+        ids_(pieces_of(text_.training)) {
+    for (const HostIds& part : pieces_of(text_.openings)) ids_.push_back(part);
+    training_ = ids_.size();
     for (const HostIds& part : pieces_of(text_.held_out)) ids_.push_back(part);
     require(!ids_.empty(), "Walk: the text is empty");
     store_ = std::make_shared<detail::PieceStore<T>>(ids_.size(), folder_if_needed());
@@ -174,8 +175,9 @@ class Walk : detail::MoveOnly {
   }
 
   std::shared_ptr<const detail::PieceFolder> folder_if_needed() const {
-    const double bytes = detail::stream_bytes(text_.training.size(), text_.held_out.size(),
-                                              teacher_.options().n_embd, sizeof(T));
+    const double bytes =
+        detail::stream_bytes(text_.training.size() + text_.openings.size(), text_.held_out.size(),
+                             teacher_.options().n_embd, sizeof(T));
     if (bytes <= options_.memory.value_or(detail::default_stream_memory())) return nullptr;
     auto folder = std::make_shared<const detail::PieceFolder>(options_.work);
     detail::require_disk(folder->path(), "the hidden states", bytes, "piece_");
@@ -295,7 +297,7 @@ class Walk : detail::MoveOnly {
   WalkText text_;
   WalkOptions options_;
   std::vector<HostIds> ids_;  // each piece's: the training text's, and then the held-out text's
-  std::size_t training_;
+  std::size_t training_ = 0;
   std::shared_ptr<detail::PieceStore<T>> store_;
   Index layer_ = -1;
   Forward student_;
