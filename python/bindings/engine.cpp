@@ -3,6 +3,7 @@
 #include <hyperexpert/pretrained/model_files.hpp>
 
 #include "kernels.hpp"
+#include "model_jobs.hpp"
 #include "students.hpp"
 
 namespace {
@@ -27,6 +28,8 @@ NB_MODULE(_engine, module) {
   bindings::bind_kernels(module);
   bindings::bind_students(module);
   bindings::bind_layer<bindings::Cpu>(module);
+  bindings::bind_model_options(module);
+  bindings::bind_model_jobs<bindings::Cpu>(module);
   module.def("model_files", [](const std::filesystem::path& folder) {
     const hx::ModelFiles files = hx::model_files(folder);
     return std::pair(files.kept, files.left);

@@ -4,6 +4,7 @@
 #include <hyperexpert/cuda.hpp>
 
 #include "layer.hpp"
+#include "model_jobs.hpp"
 
 NB_MODULE(_engine_cuda, engine) {
   nb::module_::import_("hyperexpert._engine");  // for its Cache, WidthCosts and Error
@@ -14,4 +15,5 @@ NB_MODULE(_engine_cuda, engine) {
   });
   engine.def("release_memory", hx::release_cuda_memory);
   bindings::bind_layer<hx::CublasGpu>(engine);
+  bindings::bind_model_jobs<hx::CublasGpu>(engine);
 }

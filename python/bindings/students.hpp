@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "layer.hpp"
+#include "options.hpp"
 
 namespace bindings {
 
@@ -32,17 +33,6 @@ inline std::pair<Array, Array> read_rows(const hx::Cache& cache, const std::vect
   hx::CacheReader reader(cache);
   const auto pairs = reader.read_on<Cpu>(rows);
   return {array_of(pairs.x.clone()), array_of(pairs.y.clone())};
-}
-
-/// A struct of options. Python sets its fields by keyword, and the others keep their defaults.
-template <class Options>
-nb::class_<Options> bind_options(nb::module_& module, const char* name) {
-  const auto construct = [](nb::pointer_and_handle<Options> self, const nb::kwargs& fields) {
-    new (self.p) Options{};
-    nb::inst_mark_ready(self.h);
-    for (const auto& [field, value] : fields) nb::setattr(self.h, field, value);
-  };
-  return nb::class_<Options>(module, name).def("__init__", construct);
 }
 
 inline void bind_students(nb::module_& module) {

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,18 @@ class Refined:
 
 class DistillOptions:
     def __init__(self, **fields: Sequence[int] | float | GeneratorForm | None) -> None: ...
+
+class JobOptions:
+    def __init__(self, **fields: float) -> None: ...
+
+class DistillModelOptions:
+    def __init__(self, **fields: Sequence[int] | float | GeneratorForm | JobOptions) -> None: ...
+
+class ShrinkDefaults:
+    survey_tokens: ClassVar[int]
+    held_out_every: ClassVar[int]
+    @staticmethod
+    def passes(tokens: int, is_routed: bool, /) -> float: ...
 
 class WidthCosts:
     kl: list[float]
@@ -86,6 +99,16 @@ class Report:
 
 def model_files(folder: Path, /) -> tuple[list[Path], list[Path]]: ...
 def copy_file(source: Path, target: Path, /) -> None: ...
+def read_ids(file: Path, model: Path, /) -> NDArray[np.int32]: ...
+def distill_model(
+    folder: Path,
+    ids: NDArray[np.int32],
+    out: Path,
+    options: DistillModelOptions,
+    in_bf16: bool,
+    watcher: object,
+    /,
+) -> str: ...
 def open_cache(folder: Path, uint16_is_bf16: bool = False) -> Cache: ...
 def cache_of(x: Tensor, y: Tensor) -> Cache: ...
 def multiply(a: _Array, b: _Array, bias: _Array | None, out: _Array) -> None: ...

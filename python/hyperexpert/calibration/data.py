@@ -7,6 +7,7 @@ from math import ceil
 
 from transformers import PreTrainedModel
 
+from .. import _engine
 from ..models.weights import read_blocks
 from ..runtime.block import Block
 from .duplicates import distinct_windows
@@ -14,7 +15,7 @@ from .examples import Batch, Example, batched, count_tokens, plain_examples
 from .windows import windows_of
 from .writing import Writer
 
-HELD_OUT_EVERY = 24
+HELD_OUT_EVERY = _engine.ShrinkDefaults.held_out_every
 CHAT_SHARE = 0.3  # Of all tokens, where the model has a chat template.
 FACT_SHARE = 0.2  # Of those.
 LEAST_TO_FIT, LEAST_TO_JUDGE, JUDGED_TOKENS = 64, 2048, 4096

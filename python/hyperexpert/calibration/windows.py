@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -15,6 +16,8 @@ DEFAULT_CONTEXT = 512
 PIECE = 1 << 16  # Characters at once: a tokenizer takes hundreds of bytes for each token.
 WORD = re.compile(r"(?<=\S) (?=\w)")
 WHOLE_UP_TO = 8  # Times the limit: a text up to so long is tokenized whole to spread windows.
+# Families whose instruction-tuned models are reported to collapse on text outside a turn.
+NEED_TURNS, REQUEST = ("gemma4_text", "gemma4_unified_text"), "Write."
 
 
 def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[int]:
@@ -26,6 +29,30 @@ def start_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -
     if needed and bos is None:
         raise ValueError("the model needs a BOS token, but neither tokenizer nor config has one")
     return [bos] if needed or tokenizer.encode("a")[:1] == [bos] else []
+
+
+def needs_turns(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> bool:
+    return bool(tokenizer.chat_template) and config.get_text_config().model_type in NEED_TURNS
+
+
+def asking(tokenizer: PreTrainedTokenizerBase, question: str) -> list[int]:
+    """A user's turn, and the opening of the model's."""
+    messages = [{"role": "user", "content": question}]
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except TemplateError as error:
+        raise ValueError(f"the chat template fails on a user's question: {error}") from error
+    return tokenize(tokenizer, str(text))
+
+
+def text_start(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[int]:
+    """What comes before plain text: the start tokens and, for a model that needs it, what makes
+    the text its own turn."""
+    start = start_tokens(tokenizer, config)
+    if not needs_turns(tokenizer, config):
+        return start
+    turn = asking(tokenizer, REQUEST)
+    return turn if turn[: len(start)] == start else start + turn
 
 
 def tokenize(
@@ -60,7 +87,7 @@ def token_stream(
         if ids and eos is not None and eos not in ids[-2:]:  # A chat may end with EOS and a LF.
             ids.append(eos)
         own = tokenize(tokenizer, document, None if limit is None else limit - len(ids) + 1, at)
-        ids += own[1:] if start and own[:1] == start else own  # A chat template's own BOS.
+        ids += own[1:] if start and own[:1] == start[:1] else own  # A chat template's own BOS.
         at = 0
     return ids[:limit]
 
@@ -86,10 +113,14 @@ def token_sequences(
 ) -> tuple[Tensor, Tensor]:
     """At most `limit` tokens: windows [n, context], and a short or empty last one [time].
 
-    Each begins with the model's start tokens. With `spread`, the windows of a text that is longer
+    Each begins with the model's `text_start`. With `spread`, the windows of a text that is longer
     than the limit lie evenly over all of it.
     """
-    context, start = context_for(config, context), start_tokens(tokenizer, config)
+    context, start = context_for(config, context), text_start(tokenizer, config)
+    if len(start) >= context:
+        raise ValueError(
+            f"`context` is {context}, but the model's own turn opens with {len(start)} tokens"
+        )
     step, count = context - len(start), (limit or 0) // context
     enough = WHOLE_UP_TO * limit if limit and count and spread else limit
     ids = token_stream(documents, tokenizer, start, enough)
@@ -131,7 +162,8 @@ def windows_of(
     """Half in long windows, for late positions, and half in short ones, for many first tokens."""
     context = context_for(config, None)
     long, rest = token_sequences(documents, tokenizer, config, context, limit, spread=True)
-    start, short = torch.tensor(start_tokens(tokenizer, config)).long(), max(context // 4, 2)
+    start = torch.tensor(text_start(tokenizer, config)).long()
+    short = min(max(context // 4, 2 * len(start), 2), context)
     pieces = torch.cat([long[::2].flatten(), rest])
     if len(pieces) < short:
         return [pieces[None]]

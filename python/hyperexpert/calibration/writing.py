@@ -10,7 +10,6 @@ from math import ceil
 from typing import Protocol
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -24,7 +23,15 @@ from .kv_caches import kv_bytes, shares_prefixes
 from .layouts import laid_out
 from .openings import Openings
 from .sampling import UNWRITTEN, Continuations, Style
-from .windows import context_for, start_tokens, token_sequences, tokenize, windows_of
+from .windows import (
+    asking,
+    context_for,
+    start_tokens,
+    text_start,
+    token_sequences,
+    tokenize,
+    windows_of,
+)
 
 SAMPLE_LENGTH, CHAT_LENGTH = 128, 192
 CHAT_ANSWER, FACT_ANSWER, QUESTION = 128, 24, 20  # The most tokens in each.
@@ -74,7 +81,8 @@ class Writer:
         self.model, self.tokenizer, self.seed, self.space = model, tokenizer, seed, space
         self.context, self.keep_hidden = context, keep_hidden
         self.longest = context_for(model.config, context)
-        self.start = start_tokens(tokenizer, model.config)
+        self.start = text_start(tokenizer, model.config)
+        self.chat_start = start_tokens(tokenizer, model.config)
         self.family_is_checked = False
 
     @cached_property
@@ -163,23 +171,17 @@ class Writer:
     def _prompt(self, question: str) -> list[int]:
         if not self.tokenizer.chat_template:
             return tokenize(self.tokenizer, f"Question: {question}\nAnswer:")
-        messages = [{"role": "user", "content": question}]
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise ValueError(f"the chat template fails on a user's question: {error}") from error
-        return tokenize(self.tokenizer, str(text))
+        return asking(self.tokenizer, question)
 
     def _fitting(self, prompt: list[int], *, is_chat: bool = False) -> list[int]:
         """With the start tokens, unless a chat template gave none. Where it would leave too little
         room, it loses its beginning."""
-        has_start = prompt[: len(self.start)] == self.start
-        start = self.start if has_start or not is_chat else []
+        start = self.chat_start if is_chat else self.start
+        has_start = prompt[: len(start)] == start
+        start = start if has_start or not is_chat else []
         own = prompt[len(start) :] if has_start else prompt
         room = max(self.longest - CHAT_ANSWER, self.longest // 2) - len(start)
-        return start + own[len(own) - min(room, len(own)) :]
+        return start + own[len(own) - min(max(room, 0), len(own)) :]
 
     def continued(
         self,

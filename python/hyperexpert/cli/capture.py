@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..calibration.windows import start_tokens, token_sequences
+from ..calibration.windows import text_start, token_sequences
 from ..distilling.capture import capture, check_unused
 from ..files import check_room, check_utf8, free_bytes, size_text
 from ..models.loading import load_config, load_model, load_tokenizer, skeleton, stored_itemsize
@@ -73,9 +73,10 @@ def _batches(flags: Namespace, source: Source, config: PreTrainedConfig) -> list
     tokenizer = load_tokenizer(source)
     text = kinds.text_of(flags, tokenizer, flags.tokens, from_start=True)
     documents = text.documents(end=None if flags.whole_text else text.last_tenth)
+    kinds.say_how_text_is_set(tokenizer, config)
     windows, last = token_sequences(documents, tokenizer, config, flags.context, flags.tokens)
     count = windows.numel() + len(last)
-    if count < 2 or (count != flags.tokens and count < 2 + len(start_tokens(tokenizer, config))):
+    if count < 2 or (count != flags.tokens and count < 2 + len(text_start(tokenizer, config))):
         raise ValueError(f"too little text: {count} tokens, where capturing needs 2")
     return [batch for batch in (*torch.split(windows, flags.batch), last[None]) if batch.numel()]
 

@@ -97,6 +97,7 @@ def _evaluate(flags: Namespace, record: Record | None, scratch: Path) -> Evaluat
     source, dtype = kinds.teacher_source(flags, record), DTYPES.get(flags.compute_dtype)
     experts = _chosen_experts(flags, source)
     tokenizer = load_tokenizer(source)
+    kinds.say_how_text_is_set(tokenizer, load_config(source))
     documents, title = _documents(
         flags, tokenizer, last_tenth=bool(experts) and not flags.whole_text
     )

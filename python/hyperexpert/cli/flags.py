@@ -11,15 +11,17 @@ from typing import TypeVar, get_type_hints
 
 import torch
 from accelerate.utils.modeling import convert_file_size_to_int
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..calibration.documents import Text, read_text
+from ..calibration.windows import needs_turns
 from ..files import readable
 from ..models.loading import load_config, usable_device
 from ..models.source import Source, find_source
 from ..output.record import Record
 from ..pipeline.memory import Hardware
 from ..pipeline.progress import Progress
+from ..pipeline.ranks import all_ranks
 from ..prompts.reading import Prompts, read_prompts
 from ..prompts.record import Ending, marks_folder, seen_by
 
@@ -165,6 +167,14 @@ def text_of(
     return read_text(
         flags.text, tokenizer, tokens, text_field=field, from_start=from_start, say=say
     )
+
+
+def say_how_text_is_set(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+    if needs_turns(tokenizer, config) and all_ranks().is_first:
+        Progress().say(
+            "text is set as the model's own turn in a chat, since instruction-tuned models of this "
+            "family are reported to collapse on bare text"
+        )
 
 
 def teacher_source(flags: Namespace, record: Record | None) -> Source:

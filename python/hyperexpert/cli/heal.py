@@ -12,6 +12,7 @@ from ..healing.stages import check_memory, heal_in_stages
 from ..models.fingerprint import fingerprint
 from ..models.loading import load_config, load_model, skeleton
 from ..models.source import find_source
+from ..output.assembled import assembled_record
 from ..output.record import RECORD, Manifest, Record, check_teacher, current_record, read_json
 from ..pipeline.memory import MemoryPlan
 from ..pipeline.workspace import Workspace
@@ -27,7 +28,7 @@ SUMMARY = "train a shrunk model towards its teacher"
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=named_path, metavar="DIR", help="a folder that shrink or heal wrote")
+    add("folder", type=named_path, metavar="DIR", help="a shrunk or distilled model")
     add("--teacher", required=True, metavar="MODEL", help="the model that it came from")
     add("--tokens", type=positive, help="of text to train on; only --prompts has a default")
     add("--out", required=True, type=named_path, metavar="DIR2", help="the model folder to write")
@@ -43,9 +44,10 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> None:
     folder = flags.folder
     load_config(source := find_source(folder))
-    if not (record := current_record(folder)):
-        raise ValueError(f"{folder} was not written by hyperexpert shrink: it has no {RECORD}")
-    options, origin = _options(flags, record), kinds.teacher_source(flags, record)
+    origin = kinds.teacher_source(flags, record := current_record(folder))
+    if not (record := record or assembled_record(source, origin)):
+        raise ValueError(f"{folder} has no {RECORD}, and no block that differs from {origin}'s")
+    options = _options(flags, record)
     check_out_differs(flags, model=source, teacher=origin)
     stored, manifest = read_json(folder / RECORD), [field.name for field in fields(Manifest)]
     given = json.dumps({key: value for key, value in stored.items() if key not in manifest})
@@ -67,7 +69,7 @@ def run(flags: Namespace) -> None:
 
 def _options(flags: Namespace, record: Record) -> HealOptions:
     if flags.prompts:
-        tokens = flags.tokens or JOB_TOKENS_FACTOR * min(record.tokens, 1 << 15)
+        tokens = flags.tokens or JOB_TOKENS_FACTOR * min(record.tokens or 1 << 15, 1 << 15)
         rate = job_rate(tokens) if flags.lr is None else flags.lr
         return kinds.options_from(HealOptions, flags, tokens=tokens, lr=rate)
     if record.job:

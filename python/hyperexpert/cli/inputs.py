@@ -21,7 +21,7 @@ from ..pipeline.workspace import Workspace
 from ..prompts.answering import JobData
 from ..runtime.families import family_of
 from ..runtime.staging import file_hash
-from .flags import DTYPES, ending_of, prompts_of, text_of
+from .flags import DTYPES, ending_of, prompts_of, say_how_text_is_set, text_of
 
 # How the names begin of the files that say how a model reads, computes and generates.
 DESCRIBING = ("config.", "generation_config", "tokenizer", "vocab", "merges", "chat_template")
@@ -58,6 +58,7 @@ class Inputs:
             lambda: prompts_of(flags, self.tokenizer, source, record)
         )
         self.documents = text.documents()
+        say_how_text_is_set(self.tokenizer, load_config(source))
         self.other_files, self.left_behind = source.other_files()
         # All are read now, so that one which cannot be copied is known before the work.
         sums = {str(path): file_hash(source.folder / path) for path in self.other_files}

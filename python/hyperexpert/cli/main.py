@@ -13,12 +13,13 @@ from transformers.utils import logging
 
 from ..pipeline.memory import keep_freed_memory, use_huge_pages
 from ..runtime.families import load_families
-from . import capture, evaluate, heal, plan, shrink
+from . import capture, distill, evaluate, heal, plan, shrink
 
 SUBCOMMANDS = {
     "plan": plan,
     "shrink": shrink,
     "heal": heal,
+    "distill": distill,
     "evaluate": evaluate,
     "capture": capture,
 }

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..calibration.data import default_tokens, gather, own_text
 from ..calibration.examples import Batch, batched, plain_examples
-from ..calibration.windows import context_for, start_tokens, token_sequences
+from ..calibration.windows import context_for, text_start, token_sequences
 from ..calibration.writing import Writer
 from ..models.weights import count_values, read_block
 from ..pipeline import memory
@@ -46,7 +46,7 @@ def text_batches(documents: Sequence[str], writer: Writer, tokens: int) -> list[
     windows, rest = token_sequences(
         documents, tokenizer, config, writer.context, tokens, spread=True
     )
-    if windows.numel() + len(rest) < 2 + len(start_tokens(tokenizer, config)):
+    if windows.numel() + len(rest) < 2 + len(text_start(tokenizer, config)):
         raise ValueError("too little text: evaluating needs at least 2 tokens")
     return batched(plain_examples(windows)) + batched(plain_examples(rest[None]))
 

@@ -14,7 +14,7 @@ from ..engine.kernels import bf16_products
 from ..models.loading import check_not_inference
 from ..models.offloading import offload_folder
 from ..models.running import compute_dtype_for, running
-from ..models.weights import read_block
+from ..models.weights import placed_expert, read_block
 from ..pipeline.options import layer_numbers
 from ..pipeline.progress import Progress
 from ..pipeline.ranks import all_ranks
@@ -80,9 +80,10 @@ def _trained(model: PreTrainedModel, index: int) -> list[tuple[nn.Parameter, flo
 
     read_block gives views, and in any layout one of them begins where the parameter does.
     """
+    block = placed_expert(model, index) or read_block(model, index)
     names = {
         view.data_ptr(): name
-        for name, view in read_block(model, index).state_dict().items()
+        for name, view in block.state_dict().items()
         if view.numel() and name.endswith((".weight", ".bias")) and "norm." not in name
     }
     own = [p for p in decoder_layers(model)[index].parameters() if p.data_ptr() in names]

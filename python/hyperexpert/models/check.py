@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from ..engine.kernels import bf16_products
 from ..runtime.families import decoder_layers
 from ..runtime.layers import block_replaced, layer_of, tap
-from .weights import read_block
+from .weights import placed_expert, read_block
 
 SEQUENCES, TOKENS = 2, 16
 
@@ -55,7 +55,8 @@ def check_family(
         stack.callback(model.train, model.training)
         model.eval()
         for index in chosen:
-            stack.enter_context(_family_checked(model, index, weights=weights))
+            has_block = weights and placed_expert(model, index) is None
+            stack.enter_context(_family_checked(model, index, weights=has_block))
         for index in chosen[-1:]:
             stack.enter_context(layer_of(model, index).register_forward_hook(stop))
         model(ids[:SEQUENCES, :TOKENS].to(model.device), use_cache=False)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ..engine.kernels import EngineBlock, EngineKernels, bf16_products
 from ..ops import suits_engine
 from ..runtime.layers import block_replaced
-from .weights import read_block
+from .weights import placed_expert, read_block
 
 
 def compute_dtype_for(model: PreTrainedModel, chosen: torch.dtype | None) -> torch.dtype:
@@ -66,7 +66,7 @@ def working(model: PreTrainedModel, dtype: torch.dtype | None) -> Iterator[None]
 def blocks_on_engine(model: PreTrainedModel, layers: Iterable[int]) -> Iterator[None]:
     """For passes with no gradient, once the family is checked. No weight is copied."""
     with ExitStack() as stack:
-        for index in layers:
+        for index in (own for own in layers if placed_expert(model, own) is None):
             block = read_block(model, index)
             if all(suits_engine(p) and p.is_contiguous() for p in block.parameters()):
                 stack.enter_context(block_replaced(model, index, EngineBlock(block)))

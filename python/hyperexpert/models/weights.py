@@ -43,6 +43,11 @@ def read_block(model: PreTrainedModel, index: int) -> Block:
         raise ValueError(f"cannot read the block of layer {index}: {error}") from error
 
 
+def placed_expert(model: PreTrainedModel, index: int) -> nn.Module | None:
+    """The hyper-expert in the place of the layer's block, if there is one."""
+    return getattr(replacement(model, index), "expert", None)
+
+
 def read_blocks(model: PreTrainedModel) -> list[Block]:
     """Of every layer."""
     return [read_block(model, index) for index in range(len(decoder_layers(model)))]

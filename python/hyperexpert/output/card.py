@@ -8,16 +8,18 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from ..evaluation.damage import Damage, Sample
-from ..files import size_text
+from ..files import readable, size_text
 from ..healing.options import HealRecord
+from ..models.source import Source
 from ..prompts.record import JobRecord
 from ..runtime.layers import replacements
-from .record import Record
+from .record import RECORD, Record
 
 STOCK = (
     "It is a stock checkpoint with narrower MLPs, so transformers loads it with no other code. "
     "Another tool can load it if that tool reads the MLPs' width from `config.json`."
 )
+OWN_CODE = "The code in this folder builds its blocks, and needs only torch and transformers."
 GPT2 = " llama.cpp's converter does not do that for GPT-2."
 RETRAINED = "Its weights were changed after it was shrunk, so what was measured then is left out."
 
@@ -27,31 +29,36 @@ def summary(record: Record) -> list[str]:
         old, new = record.totals(count)
         return f"{new:,} of {old:,} parameters ({new / old:.1%})"
 
-    yours = (
-        f" On the {own.tokens:,} of them that are the user's text, the KL is {own.kl:.4f}."
-        if (own := record.held_out_text)
-        else ""
-    )
-    held_out, when = record.held_out, "Before healing, on" if record.healing else "On"
     size = (
         f" Its weights take {size_text(record.bytes)}, and its teacher's {size_text(teachers)}."
         if record.bytes and (teachers := record.teacher_bytes)
         else ""
-    )
-    measured = (
-        f"{when} {held_out.tokens:,} held-out tokens of the kind that it was fitted on, its KL "
-        f"to the teacher is {held_out.kl:.4f} nats, and both choose the same next token "
-        f"{held_out.top1:.1%} of the time.{yours} Text of other kinds costs more."
     )
     return [
         *([_purpose(record.job)] if record.job else []),
         f"The {len(record.layers)} chosen blocks keep {change('parameters')}, and a token reads "
         f"at most {change('per_token')} in them. The whole model has {record.parameters:,}, "
         f"and its teacher {record.teacher_parameters:,}.{size}",
-        RETRAINED if record.retrained else measured,
+        *([RETRAINED] if record.retrained else _measured(record)),
         *map(_healing, record.healing),
         *(damage_in_words(record.damage) if record.damage else []),
         _generator(record),
+    ]
+
+
+def _measured(record: Record) -> list[str]:
+    if not (held_out := record.held_out):
+        return []
+    yours = (
+        f" On the {own.tokens:,} of them that are the user's text, the KL is {own.kl:.4f}."
+        if (own := record.held_out_text)
+        else ""
+    )
+    when = "Before healing, on" if record.healing else "On"
+    return [
+        f"{when} {held_out.tokens:,} held-out tokens of the kind that it was fitted on, its KL "
+        f"to the teacher is {held_out.kl:.4f} nats, and both choose the same next token "
+        f"{held_out.top1:.1%} of the time.{yours} Text of other kinds costs more."
     ]
 
 
@@ -134,14 +141,40 @@ def _licence(card: Path) -> str:
 
 
 def model_card(record: Record, model: PreTrainedModel, earlier_card: Path) -> str:
-    base = f"base_model: {json.dumps(record.model)}\n" if record.on_hub else ""
-    title = re.sub(r"([^\w /.-]|_)", r"\\\1", " ".join(record.model.split()))
-    loader, trust = "AutoModelForCausalLM", ", trust_remote_code=True"
-    needs = "The code in this folder builds its blocks, and needs only torch and transformers."
+    loader, needs = "AutoModelForCausalLM", None
     if not replacements(model):
         if model.config.get_text_config() is not model.config:
             loader = type(model).__name__
-        trust, needs = "", STOCK + (GPT2 if model.config.model_type == "gpt2" else "")
+        needs = STOCK + (GPT2 if model.config.model_type == "gpt2" else "")
+    teacher = record.model, record.on_hub, earlier_card
+    return _card(*teacher, "shrunk", summary(record) + _sections(record), RECORD, loader, needs)
+
+
+def distilled_card(teacher: Source, sentences: list[str]) -> dict[str, str]:
+    """By their names: the card of a model of hyper-experts, and its teacher's."""
+    earlier, on_hub = teacher.folder / "README.md", teacher.commit is not None
+    name = teacher.name if on_hub else readable(teacher.folder.resolve().name)
+    about = ["Hyper-experts stand in for its teacher's feed-forward blocks.", *sentences]
+    cards = {"README.md": _card(name, on_hub, earlier, "distilled", about, "result.json")}
+    if earlier.is_file() and not (teacher.folder / "teacher_README.md").exists():
+        cards["teacher_README.md"] = earlier.read_text("utf-8", "replace")
+    return cards
+
+
+def _card(
+    teacher: str,
+    on_hub: bool,
+    earlier_card: Path,
+    made: str,
+    paragraphs: list[str],
+    settings_file: str,
+    loader: str = "AutoModelForCausalLM",
+    stock_note: str | None = None,
+) -> str:
+    base = f"base_model: {json.dumps(teacher)}\n" if on_hub else ""
+    title = re.sub(r"([^\w /.-]|_)", r"\\\1", " ".join(teacher.split()))
+    trust = "" if stock_note else ", trust_remote_code=True"
+    needs = stock_note or OWN_CODE
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
@@ -149,9 +182,9 @@ pipeline_tag: text-generation
 - hyperexpert
 ---
 
-# {title}, shrunk
+# {title}, {made}
 
-{(chr(10) * 2).join(summary(record) + _sections(record))}
+{(chr(10) * 2).join(paragraphs)}
 
 ```python
 from transformers import {loader}, AutoTokenizer
@@ -160,6 +193,6 @@ model = {loader}.from_pretrained(folder{trust})
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```
 
-{needs} `report.html` shows each layer, and `shrink.json` has the settings.
+{needs} `report.html` shows each layer, and `{settings_file}` has the settings.
 Its weights come from its teacher's, so the teacher's licence and limits apply.
 """

@@ -46,8 +46,9 @@ def report_page(record: Record | None, evaluation: Evaluation | None = None) -> 
             curves = [("held out", healing.curve)]
             report.chart("KL while healing", "tokens trained on", "nats", curves, False)
             _add_settings(report, asdict(healing.options))
-        if not record.retrained:
-            _add_layers(report, record)
+        if record.held_out and not record.retrained:
+            _add_layers(report, record, record.held_out.kl)
+    if record and record.options:
         report.heading("Settings")
         _add_settings(report, asdict(record.options) | {"tokens": record.tokens})
     return report.html()
@@ -79,11 +80,11 @@ def _add_damage(report: _engine.Report, damage: Damage) -> None:
             report.paragraph(line)
 
 
-def _add_layers(report: _engine.Report, record: Record) -> None:
+def _add_layers(report: _engine.Report, record: Record, kl: float) -> None:
     measured = "before healing" if record.healing else "this model"
     lines = [
         ("expected", record.predicted),
-        (f"{measured}, held out", [(record.kept(), record.held_out.kl)]),
+        (f"{measured}, held out", [(record.kept(), kl)]),
     ]
     shares = [(x.layer, x.student.parameters / x.teacher.parameters) for x in record.layers]
     report.heading("The budget")

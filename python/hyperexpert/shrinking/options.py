@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from .. import _engine
 from ..pipeline.options import OWN_SHARE, check_options, layer_numbers, plain, text_limits
 from ..runtime.families import check_layer
-
-ENOUGH_FOR_ONE_PASS = 60_000  # Tokens. From here on, time is better spent on more of them.
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Options:
         only a part of it."""
         if self.passes is not None:
             return self.passes
-        return 2.0 if routed else min(max(ENOUGH_FOR_ONE_PASS / max(tokens, 1), 1.0), 2.0)
+        return _engine.ShrinkDefaults.passes(tokens, routed)
 
     def chosen_layers(self, config: PreTrainedConfig) -> list[int]:
         depth = config.get_text_config().num_hidden_layers

@@ -47,9 +47,9 @@ class LayerRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class ShrinkRecord:
-    options: Options
+    options: Options | None  # This and `held_out` are None where other means made the blocks.
     tokens: int
-    held_out: Agreement
+    held_out: Agreement | None
     held_out_text: Agreement | None = None  # On the part of that which is the user's text.
     layers: list[LayerRecord]
     predicted: list[tuple[float, float]]  # The KL at several shares of the blocks' parameters.

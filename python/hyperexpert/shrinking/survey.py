@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from .. import _engine
-from ..calibration.examples import Batch, Role
+from ..calibration.examples import BATCH_TOKENS, Batch, Role
 from ..calibration.sampling import draw
 from ..engine.fitting import dense, engine_for
 from ..models.portable import portable_units
@@ -24,7 +24,7 @@ from ..pipeline.workspace import Workspace
 from ..runtime.block import Block
 from ..runtime.layers import tap
 
-SURVEY_BATCHES = 16
+SURVEY_BATCHES = _engine.ShrinkDefaults.survey_tokens // BATCH_TOKENS
 LEAST_PROMPT_WEIGHT = 0.05
 
 

@@ -12,7 +12,10 @@ import pytest
 import torch
 from commands import contents
 from decoder_runs import PROGRAMS, needs_programs, random_model, run, saved
-from hyperexpert import load_folder
+from hyperexpert import load_folder, shrink
+from hyperexpert.calibration.data import Calibration
+from hyperexpert.calibration.examples import batched, plain_examples
+from hyperexpert.shrinking import method
 from safetensors.torch import load_file
 
 pytestmark = needs_programs
@@ -115,6 +118,28 @@ def test_an_fp16_model_comes_out_smaller_and_alone(program, flags, tmp_path):
     assert after < 0.85 * before
     assert load_folder(tmp_path / "out").dtype == torch.float16
     assert result(tmp_path / "out")["held_out_tokens"] > 1  # The column is one text.
+
+
+@pytest.mark.parametrize("portable", [True, False])
+def test_cpp_and_python_shrink_alike_on_the_same_ids(portable, tmp_path, tokenizer, monkeypatch):
+    flags = [*inputs(tmp_path, shape=(192, 24)), "--keep", 0.5, *["--portable"] * portable]
+    run("shrink", *flags, "--out", tmp_path / "out")
+    ids = torch.from_numpy(np.load(tmp_path / "ids.npy"))
+    is_held_out = torch.arange(len(ids)) % 24 == 23
+    data = Calibration(*(batched(plain_examples(ids[own])) for own in (~is_held_out, is_held_out)))
+    monkeypatch.setattr(method, "_calibration_data", lambda *_: data)
+    model = load_folder(tmp_path / "model")
+    record = shrink(model, tokenizer, 0.5, portable=portable, generator=0, quiet=True).shrink_record
+
+    written = json.loads((tmp_path / "out/result.json").read_text())
+    ours = written["result"]
+    assert float(written["settings"]["--passes"]) == record["options"]["passes"]
+    assert (ours["tokens"], ours["parameters"]) == (record["tokens"], model.num_parameters())
+    # Each draws its own gradients for the sensitivities, and so keeps some other neurons. Over
+    # seeds, that moves the KL of either one by up to a quarter.
+    for theirs, own in zip(record["layers"], ours["layers"], strict=True):
+        assert abs(own["parameters"] - theirs["student"]["parameters"]) <= 2 * 3 * 16
+    assert ours["kl"] == pytest.approx(record["held_out"]["kl"], rel=0.25)
 
 
 def test_a_text_that_the_disk_cannot_hold_is_refused_before_any_work(tmp_path):
