@@ -156,7 +156,12 @@ void save_adapter(const std::filesystem::path& folder, const Decoder<B, T>& mode
     add(".lora_A.weight", matrix->adapter->a);
     add(".lora_B.weight", matrix->adapter->b);
   }
-  // To peft, a short name such as q_proj means every such module, in a vision tower too.
+  // To peft, a short name such as q_proj means every such module, in a vision tower too, and
+  // down_proj the experts' as well.
+  for (const auto& layer : model.layers) {
+    if (layer.block() != nullptr && layer.block()->router)
+      bare_kinds.insert({"gate_proj", "up_proj", "down_proj"});
+  }
   const auto is_bare = [&](const std::string& kind) { return bare_kinds.contains(kind); };
   if (!is_wrapper && std::none_of(kinds.begin(), kinds.end(), is_bare))
     modules.assign(kinds.begin(), kinds.end());
