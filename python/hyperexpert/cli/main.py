@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from ..pipeline.memory import keep_freed_memory, use_huge_pages
 from ..runtime.families import load_families
-from . import capture, distill, evaluate, heal, plan, shrink
+from . import capture, distill, evaluate, heal, plan, shrink, tokenize
 
 SUBCOMMANDS = {
     "plan": plan,
@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "distill": distill,
     "evaluate": evaluate,
     "capture": capture,
+    "tokenize": tokenize,
 }
 
 

@@ -15,6 +15,7 @@ from ..files import check_finished, check_utf8
 SUFFIXES = "safetensors index.json pt pth ckpt gguf h5 msgpack npz onnx onnx?data ot tflite mlmodel"
 WEIGHTS = [f"*.{suffix}" for suffix in SUFFIXES.split()] + ["*.mlpackage/*"]
 WEIGHTS += ["*model*.bin", "*optimizer*.bin"]  # But not training_args.bin.
+ADAPTER_CONFIG = "adapter_config.json"
 MERGE = "merge it first, with PEFT's merge_and_unload(), and use the merged model"
 
 
@@ -53,7 +54,9 @@ def _snapshot(name: str, revision: str | None, **patterns: Any) -> Source:
     return Source(name, folder, folder.name)
 
 
-def find_source(name: str | Path | Source, revision: str | None = None) -> Source:
+def find_source(
+    name: str | Path | Source, revision: str | None = None, *, takes_adapter: bool = False
+) -> Source:
     """It fetches no weights. A Path is never a name on the hub."""
     if isinstance(name, Source):
         return name
@@ -67,6 +70,6 @@ def find_source(name: str | Path | Source, revision: str | None = None) -> Sourc
     else:
         source = _snapshot(name, revision, ignore_patterns=WEIGHTS)
     check_finished(source.folder)
-    if (source.folder / "adapter_config.json").exists():
+    if not takes_adapter and (source.folder / ADAPTER_CONFIG).exists():
         raise ValueError(f"{name} holds an adapter, such as a LoRA: {MERGE}")
     return source

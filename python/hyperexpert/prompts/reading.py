@@ -72,9 +72,7 @@ def read_prompts(
     is_dated = pin_date(undated := copy.copy(tokenizer), ANY_DATE)
 
     def ids_of(asked: Asked) -> list[int]:
-        """A chat's are those of apply_chat_template, which adds no token to the template's."""
-        ids = _encoded(tokenizer, asked.prompt)
-        ids = ids if asked.chat or ids[: len(start)] == start else start + ids
+        ids = prompt_ids(tokenizer, asked, start)
         if limit and len(ids) >= limit:
             raise ValueError(
                 f"a prompt has {len(ids):,} tokens, which leaves no room for an answer in the "
@@ -94,7 +92,7 @@ def read_prompts(
         asked = prompt_of(entry[1], tokenizer, field) if is_dated else entry[0]
         hashes = [own, _hash(asked.chat)] if asked.chat else [own]
         marks, place = tuple(h[-MARK_DIGITS:] for h in hashes), int(own, 16) / 16 ** len(own)
-        return Prompt(ids_of(asked), _answer_ids(tokenizer, asked), marks, place)
+        return Prompt(ids_of(asked), answer_ids(tokenizer, asked), marks, place)
 
     def read(path: Path) -> Iterator[Entry]:
         def of_text(passages: Iterator[str]) -> Iterator[Entry]:
@@ -121,7 +119,13 @@ def _encoded(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def _answer_ids(tokenizer: PreTrainedTokenizerBase, asked: Asked) -> list[int] | None:
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, asked: Asked, start: list[int]) -> list[int]:
+    """A chat's are those of apply_chat_template, which adds no token to the template's."""
+    ids = _encoded(tokenizer, asked.prompt)
+    return ids if asked.chat or ids[: len(start)] == start else start + ids
+
+
+def answer_ids(tokenizer: PreTrainedTokenizerBase, asked: Asked) -> list[int] | None:
     """As they follow the prompt: some tokenizers put a space before a text's beginning. Where one
     token would span both, the prompt stays as it is sent, and the answer is as after a line's end.
     """
