@@ -48,6 +48,43 @@ BOOST_AUTO_TEST_CASE(shared_keys_in_a_window_have_their_gradients) {
   check_error([&] { hx::attention(tape, q, k, v, {.heads = 4, .window = -1}); }, {"window", "-1"});
 }
 
+BOOST_AUTO_TEST_CASE(packed_examples_give_what_each_does_alone) {
+  hx::Rng rng(4);
+  const Index ends[] = {1, 270, 275, 280, 349, 560};  // in two rows of 280
+  std::vector<std::int32_t> counted;
+  for (const Index end : ends)
+    for (std::int32_t position = 0; std::ssize(counted) < end;) counted.push_back(position++);
+  const hx::Tensor<B, std::int32_t> positions({2, 280}, counted);
+  const auto x = hx::randn<B, double>({560, 2}, rng);
+  for (const Index window : {0, 7}) {
+    hx::GrowingTape<B> tape;
+    const auto run = [&](const Doubles& part, const hx::Positions<B>& at) {
+      const auto in = tape.watch(part);
+      const auto q = hx::rope(tape, in, {.head_dim = 2}, at);
+      const auto y = hx::attention(tape, q, in, in, {.heads = 1, .window = window}, {}, at);
+      tape.backward(hx::sum(tape, hx::multiply(tape, y, y)));
+      const hx::Shape flat{part.size() / 2, 2};
+      return std::pair(y.to_tensor().reshape(flat), in.grad().reshape(flat));
+    };
+    const auto [y, dx] = run(x.reshape({2, 280, 2}), tape.use(positions));
+    Index first = 0;
+    for (const Index end : ends) {
+      const auto [own_y, own_dx] = run(x.slice(first, end), {});
+      BOOST_TEST(relative_error(y.slice(first, end), own_y) < 1e-12);
+      BOOST_TEST(relative_error(dx.slice(first, end), own_dx) < 1e-12);
+      first = end;
+    }
+  }
+
+  support::Recorder tape;
+  const auto turn = [&](const hx::Tensor<B, std::int32_t>& at) {
+    hx::rope(tape, x.slice(0, 3), {.head_dim = 2}, tape.use(at)).to_vector();
+  };
+  check_error([&] { turn(hx::Tensor<B, std::int32_t>({3}, {0, 1, 3})); },
+              {"token 2", "position 3"});
+  check_error([&] { turn(positions); }, {"[3, 2]", "[2, 280]"});
+}
+
 BOOST_AUTO_TEST_CASE(a_cache_gives_what_whole_sequences_do) {
   hx::Rng rng(3);
   for (const Index window : {0, 5}) {

@@ -82,7 +82,7 @@ class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
       v = rms_norm(tape, by_head(v), ones_, options_.eps).reshape(v.shape());
 
     const auto turns =
-        detail::rope_turns<Wide<T>>(tape, options_.rope, x.shape()[-2], past ? past->length() : 0);
+        detail::rope_turns<Wide<T>>(tape, options_.rope, x.shape(), {}, past ? past->length() : 0);
     q = detail::rotate(tape, q, turns);
     k = detail::rotate(tape, k, turns);
     const AttentionOptions heads{options_.n_head, options_.scale, options_.window};

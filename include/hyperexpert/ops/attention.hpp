@@ -2,6 +2,7 @@
 
 #include "hyperexpert/autodiff/recorder.hpp"
 #include "hyperexpert/core/kernels/primitives.hpp"
+#include "hyperexpert/ops/positions.hpp"
 #include "hyperexpert/ops/scale.hpp"
 
 namespace hyperexpert {
@@ -17,7 +18,8 @@ namespace detail {
 /// The kernel's arguments, all but `out`, with `log_sum` from the tape.
 template <class B, class T>
 Attention<T> plan_attention(Recorder<B>& tape, const Variable<B, T>& q, const Shape& key_shape,
-                            const T* k, const T* v, const AttentionOptions& options) {
+                            const T* k, const T* v, const AttentionOptions& options,
+                            const Positions<B>& positions = {}) {
   const Index heads = options.heads;
   const Index width = q.shape().width();
   require(heads > 0 && width > 0 && width % heads == 0, "attention: the width, ", width,
@@ -44,6 +46,7 @@ Attention<T> plan_attention(Recorder<B>& tape, const Variable<B, T>& q, const Sh
                   .mask = {},
                   .group = width / key_width,
                   .window = smaller(options.window, key_shape[-2])};
+  op.positions = positions_for("attention", tape, q.shape(), positions);
   if (options.scale > 0) op.scale = options.scale;
   return op;
 }
@@ -53,10 +56,11 @@ Attention<T> plan_attention(Recorder<B>& tape, const Variable<B, T>& q, const Sh
 /// softmax(scale · q kᵀ) v in each head, for q[..., queries, heads · head_dim], and k and v
 /// [..., keys, key heads · head_dim]. It is causal: the queries are the last of the key positions,
 /// and each sees the keys up to its own. To drop from the softmax, pass a Dropout's
-/// next_mask(tape).
+/// next_mask(tape). With positions[..., queries], a query sees only its own example.
 template <class B, Operand Q, Operand K, Operand V>
 auto attention(Recorder<B>& tape, const Q& query, const K& key, const V& value,
-               const AttentionOptions& options, const detail::DropoutMask& mask = {}) {
+               const AttentionOptions& options, const detail::DropoutMask& mask = {},
+               const Positions<B>& positions = {}) {
   using T = ScalarOf<Q>;
   using A = Wide<T>;
   static_assert(detail::check_same_scalar<T, ScalarOf<K>, ScalarOf<V>>());
@@ -69,7 +73,7 @@ auto attention(Recorder<B>& tape, const Q& query, const K& key, const V& value,
           "attention: q, k and v have shapes ", q.shape(), ", ", k.shape(), " and ", v.shape(),
           ", but must be [..., queries, width] and twice [..., keys, key width], with queries <= "
           "keys");
-  auto forward = detail::plan_attention(tape, q, k.shape(), k.data(), v.data(), options);
+  auto forward = detail::plan_attention(tape, q, k.shape(), k.data(), v.data(), options, positions);
   const auto y = output<T>(tape, q.shape(), q, k, v);
   forward.out = y.mutable_data();
   forward.mask = mask;

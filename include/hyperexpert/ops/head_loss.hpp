@@ -81,6 +81,55 @@ struct SavedGradient {
   HX_KERNEL void operator()(Index i) const { out.put(i, *d_loss * *share * sums[i]); }
 };
 
+/// The rows of x whose logits are computed.
+struct HeadChoice {
+  Index count = 0;
+  const Index* rows = nullptr;    // [count]; null if they are all
+  const Index* places = nullptr;  // of each of x's rows among them, or −1
+};
+
+/// out[row] = in[rows[row]], or zeros for a negative one.
+template <class T>
+struct ChooseRows {
+  T* out;
+  const T* in;
+  const Index* rows;
+  Index width;
+
+  HX_KERNEL void operator()(Index row, Index i) const {
+    out[row * width + i] = static_cast<T>(rows[row] < 0 ? 0 : widen(in[rows[row] * width + i]));
+  }
+};
+
+/// The same in new memory. With no list of rows, it is `in`.
+template <class B, class T>
+const T* choose_rows(Recorder<B>& tape, const T* in, const Index* rows, Index count, Index width) {
+  if (rows == nullptr) return in;
+  T* out = workspace<T>(tape, count * width);
+  for_each_cell<B>(count, width, ChooseRows<T>{out, in, rows, width});
+  return out;
+}
+
+/// The rows whose targets count, and at least one. A GPU takes all rather than wait for the host.
+/// `targets` becomes those of the chosen rows.
+template <class B>
+HeadChoice rows_that_count(Recorder<B>& tape, const std::int32_t*& targets, Index size) {
+  if (!B::is_host || std::count(targets, targets + size, ignore_index) == 0) return {};
+  auto* rows = workspace<Index>(tape, size);
+  auto* places = workspace<Index>(tape, size);
+  auto* chosen = workspace<std::int32_t>(tape, size);
+  Index count = 0;
+  for (Index row = 0; row < size; ++row) {
+    const bool wanted = targets[row] != ignore_index || (count == 0 && row == size - 1);
+    places[row] = wanted ? count : -1;
+    if (!wanted) continue;
+    rows[count] = row;
+    chosen[count++] = targets[row];
+  }
+  targets = chosen;
+  return {count, rows, places};
+}
+
 /// The capped logits of `rows` rows of x, in new scratch.
 template <class B, class T>
 Wide<T>* head_logits(Recorder<B>& tape, const T* x, Index rows, const Variable<B, T>& weight,
@@ -102,13 +151,13 @@ Index head_chunk(const HeadLossOptions& options, Index classes, Index d, bool tr
   return std::max({options.chunk.value_or(Index{1} << 25) / classes, least, Index{1}});
 }
 
-/// The mean of a term over x's rows. term_of(first, rows) gives it for one chunk of them.
+/// The mean of a term over the chosen rows. term_of(first, rows) gives it for one chunk of them.
 template <class B, class T, class TermOf>
 Variable<B, Wide<T>> head_loss(Recorder<B>& tape, const char* op, const Variable<B, T>& x,
                                const Variable<B, T>& weight, const HeadLossOptions& options,
-                               const TermOf& term_of) {
+                               const TermOf& term_of, const HeadChoice& choice = {}) {
   using A = Wide<T>;
-  const Index rows = x.shape().rows();
+  const Index rows = choice.rows != nullptr ? choice.count : x.shape().rows();
   const Index d = x.shape().width();
   require(weight.shape().rank() == 2 && weight.size() > 0 && weight.shape().width() == d, op,
           ": the input has shape ", x.shape(), " and the weight ", weight.shape(),
@@ -123,12 +172,13 @@ Variable<B, Wide<T>> head_loss(Recorder<B>& tape, const char* op, const Variable
   const auto loss = output<A>(tape, {}, x, weight);
   auto* losses = workspace<RowLoss<A>>(tape, rows);
   A* share = workspace<A>(tape, 1);
-  A* dx = x.needs_grad() ? workspace<A>(tape, x.size()) : nullptr;
+  A* dx = x.needs_grad() ? workspace<A>(tape, rows * d) : nullptr;
   A* dw = weight.needs_grad() ? workspace<A>(tape, weight.size()) : nullptr;
+  const T* chosen = choose_rows(tape, x.data(), choice.rows, rows, d);
   for (Index first = 0; first < rows; first += chunk) {
     const Scope<B> scratch(tape);
     const Index count = smaller(chunk, rows - first);
-    const T* part = x.data() + first * d;
+    const T* part = chosen + first * d;
     A* logits = head_logits(tape, part, count, weight, options.cap);
     T* slopes = nullptr;
     if constexpr (std::same_as<T, A>) {
@@ -151,9 +201,11 @@ Variable<B, Wide<T>> head_loss(Recorder<B>& tape, const char* op, const Variable
   }
   for_each_row<B>(1, rows, MeanRowLoss<A>{losses, rows, share, loss.mutable_data()});
 
-  tape.record(op, loss, [=](const A* d_loss) {
-    if (const auto sink = x.grad_sink())
-      for_each_element<B>(x.size(), SavedGradient<T>{sink, dx, d_loss, share});
+  tape.record(op, loss, [=, &tape](const A* d_loss) {
+    if (const auto sink = x.grad_sink()) {
+      const A* spread = choose_rows<B, A>(tape, dx, choice.places, x.shape().rows(), d);
+      for_each_element<B>(x.size(), SavedGradient<T>{sink, spread, d_loss, share});
+    }
     if (const auto sink = weight.grad_sink())
       for_each_element<B>(weight.size(), SavedGradient<T>{sink, dw, d_loss, share});
   });
@@ -214,10 +266,12 @@ auto linear_cross_entropy(Recorder<B>& tape, const X& input, const W& weight, co
           "linear_cross_entropy: the input has shape ", x.shape(), " and the targets ",
           targets.shape(), ", but they must be [..., d] and [...]");
   detail::check_ids("linear_cross_entropy: the target", targets, weight.shape().rows(), true);
-  return detail::head_loss(tape, "linear_cross_entropy", x, tape.use(weight), options,
-                           [&](Index first, Index /*rows*/) {
-                             return detail::CrossEntropyTerm{targets.data() + first};
-                           });
+  const std::int32_t* wanted = targets.data();
+  const detail::HeadChoice choice = detail::rows_that_count(tape, wanted, targets.size());
+  return detail::head_loss(
+      tape, "linear_cross_entropy", x, tape.use(weight), options,
+      [&](Index first, Index /*rows*/) { return detail::CrossEntropyTerm{wanted + first}; },
+      choice);
 }
 
 /// kl_divergence(linear(x, weight), linear(teacher_x, weight)). No gradient flows through the

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <vector>
 
-#include "hyperexpert/autodiff/recorder.hpp"
+#include "hyperexpert/ops/positions.hpp"
 
 namespace hyperexpert {
 
@@ -32,19 +32,22 @@ template <class A>
 struct FillTurns {
   Turns<A> turns;
   Index first_position;
+  const std::int32_t* positions;  // optional, in place of t
   const A* frequencies;
   double amplitude;
 
   HX_KERNEL void operator()(Index t, Index i) const {
-    const double angle = static_cast<A>(first_position + t) * frequencies[i];
+    const Index position = first_position + (positions != nullptr ? positions[t] : t);
+    const double angle = static_cast<A>(position) * frequencies[i];
     turns.table[2 * t * turns.pairs + i] = static_cast<A>(amplitude * ::cos(angle));
     turns.table[(2 * t + 1) * turns.pairs + i] = static_cast<A>(amplitude * ::sin(angle));
   }
 };
 
-/// For `time` positions from options.first_position + skipped on.
+/// For x[..., time, width], at its positions or, with none, at those from `skipped` on.
 template <class A, class B>
-Turns<A> rope_turns(Recorder<B>& tape, const RopeOptions& options, Index time, Index skipped = 0) {
+Turns<A> rope_turns(Recorder<B>& tape, const RopeOptions& options, const Shape& x,
+                    const Positions<B>& positions, Index skipped = 0) {
   const Index pairs = options.head_dim / 2;
   require(pairs > 0 && options.head_dim % 2 == 0,
           "rope: head_dim must be even and above 0, but is ", options.head_dim);
@@ -60,10 +63,11 @@ Turns<A> rope_turns(Recorder<B>& tape, const RopeOptions& options, Index time, I
   }
   A* frequencies = workspace<A>(tape, pairs);
   B::upload(frequencies, listed.data(), listed.size_bytes());
+  const std::int32_t* own = positions_for("rope", tape, x, positions);
+  const Index time = own != nullptr ? x.rows() : x[-2];
+  const Index first = options.first_position + (own != nullptr ? 0 : skipped);
   const Turns<A> turns{time, pairs, workspace<A>(tape, 2 * time * pairs)};
-  for_each_cell<B>(
-      time, pairs,
-      FillTurns<A>{turns, options.first_position + skipped, frequencies, options.amplitude});
+  for_each_cell<B>(time, pairs, FillTurns<A>{turns, first, own, frequencies, options.amplitude});
   return turns;
 }
 
@@ -113,12 +117,13 @@ Variable<B, T> rotate(Recorder<B>& tape, const Variable<B, T>& x, const Turns<Wi
 /// Turns each pair of channels in each head of x[..., time, heads · head_dim] by its frequency
 /// times the token's position.
 template <class B, Operand X>
-auto rope(Recorder<B>& tape, const X& input, const RopeOptions& options) {
+auto rope(Recorder<B>& tape, const X& input, const RopeOptions& options,
+          const Positions<B>& positions = {}) {
   const auto x = tape.use(input);
   require(x.shape().rank() >= 2, "rope: the input has shape ", x.shape(),
           ", but must be [..., time, heads · head_dim]");
   return detail::rotate(tape, x,
-                        detail::rope_turns<Wide<ScalarOf<X>>>(tape, options, x.shape()[-2]));
+                        detail::rope_turns<Wide<ScalarOf<X>>>(tape, options, x.shape(), positions));
 }
 
 }  // namespace hyperexpert

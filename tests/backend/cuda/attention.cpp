@@ -23,9 +23,11 @@ struct Case {
   Index group = 1;
   Index window = 0;
   Index spare_keys = 0;
+  Index example = 0;  // the length of packed examples, in the first sequence; one more in each next
   bool drops = false;
   BlockLimits limits{};
 
+  Index position(Index sequence, Index query) const { return query % (example + sequence); }
   hx::detail::DropoutMask mask() const {
     return drops ? hx::detail::DropoutMask{7, 1 << 28, 4.0 / 3} : hx::detail::DropoutMask{};
   }
@@ -48,7 +50,8 @@ void attend_plainly(const Case& c, const Arrays& in, Arrays& results) {
       return ((sequence * (c.keys + c.spare_keys) + key) * c.heads + head) / c.group * dim;
     };
     const Index end = query + c.keys - c.queries + 1;
-    const Index seen = c.window > 0 ? std::min(end, c.window) : end;
+    Index seen = c.window > 0 ? std::min(end, c.window) : end;
+    if (c.example > 0) seen = std::min(seen, c.position(sequence, query) + 1);
     std::vector<double> p(end), dp(end);
     for (Index key = end - seen; key < end; ++key) {
       p[key] = std::exp(scale * std::inner_product(&q[i], &q[i] + dim, &k[place(key)], 0.0));
@@ -88,22 +91,28 @@ void check(const Case& c) {
   };
   hx::Tensor<Gpu, T> results[] = {like(q), like(q), like(k), like(k)};
   auto log_sum = hx::Tensor<Gpu, hx::Wide<T>>::uninitialized({c.batch, c.heads, c.queries});
+  std::vector<std::int32_t> places;
+  for (Index i = 0; c.example > 0 && i < c.batch * c.queries; ++i)
+    places.push_back(static_cast<std::int32_t>(c.position(i / c.queries, i % c.queries)));
+  const hx::Tensor<Gpu, std::int32_t> positions({std::ssize(places)}, places);
 
-  const hx::detail::cuda::BlockedAttention<T> attention({.batch = c.batch,
-                                                         .heads = c.heads,
-                                                         .head_dim = c.head_dim,
-                                                         .queries = c.queries,
-                                                         .keys = c.keys,
-                                                         .q = q.data(),
-                                                         .k = k.data(),
-                                                         .v = v.data(),
-                                                         .out = results[0].mutable_data(),
-                                                         .log_sum = log_sum.mutable_data(),
-                                                         .mask = c.mask(),
-                                                         .group = c.group,
-                                                         .window = c.window,
-                                                         .spare_keys = c.spare_keys},
-                                                        c.limits);
+  const hx::detail::cuda::BlockedAttention<T> attention(
+      {.batch = c.batch,
+       .heads = c.heads,
+       .head_dim = c.head_dim,
+       .queries = c.queries,
+       .keys = c.keys,
+       .q = q.data(),
+       .k = k.data(),
+       .v = v.data(),
+       .out = results[0].mutable_data(),
+       .log_sum = log_sum.mutable_data(),
+       .mask = c.mask(),
+       .group = c.group,
+       .window = c.window,
+       .spare_keys = c.spare_keys,
+       .positions = c.example > 0 ? positions.data() : nullptr},
+      c.limits);
   attention.forward();
   attention.backward(d_out.data(), {results[1].mutable_data(), adds},
                      {results[2].mutable_data(), adds}, {results[3].mutable_data(), adds});
@@ -117,17 +126,17 @@ void check(const Case& c) {
 
 BOOST_AUTO_TEST_CASE_TEMPLATE(it_agrees_with_the_formulas, T, support::Scalars) {
   const Case cases[] = {
-      {2, 3, 5, 7, 7, 1, 0, 0, true},
+      {2, 3, 5, 7, 7, 1, 0, 0, 0, true},
       {1, 1, 8, 67, 67},
       {1, 2, 33, 1, 40},
-      {1, 1, 4, 35, 70, 1, 0, 0, true, {.queries = 16}},
+      {1, 1, 4, 35, 70, 1, 0, 0, 0, true, {.queries = 16}},
       {1, 1, 131, 3, 4},
       {0, 2, 4, 3, 3},
-      {1, 2, 3, 2, 300, 2},                                  // a row takes a whole block
-      {3, 4, 8, 5, 9, 2, 0, 3, false, {.queries = 2}},       // more sequences than key heads
-      {2, 6, 3, 11, 11, 2, 4, 0, true, {.queries = 4}},      // and fewer, with a window
-      {5, 2, 4, 7, 7, 2, 0, 0, false, {.scores = 2 * 112}},  // two sequences to a block
-      {2, 2, 4, 9, 9, 1, 3, 0, true, {.scores = 1}},         // one query to a block
+      {1, 2, 3, 2, 300, 2},                                     // a row takes a whole block
+      {3, 4, 8, 5, 9, 2, 0, 3, 0, false, {.queries = 2}},       // more sequences than key heads
+      {2, 6, 3, 11, 11, 2, 4, 0, 0, true, {.queries = 4}},      // and fewer, with a window
+      {5, 2, 4, 7, 7, 2, 0, 0, 3, false, {.scores = 2 * 112}},  // two sequences to a block
+      {2, 2, 4, 9, 9, 1, 3, 0, 4, true, {.scores = 1}},         // one query to a block
   };
   for (const Case& c : cases) check<T>(c);
 }
@@ -138,7 +147,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(it_agrees_with_the_formulas, T, support::Scalars) 
 BOOST_AUTO_TEST_CASE(all_products_are_cublass_and_none_is_of_keys_that_no_query_sees) {
   const auto multiply_adds = [](Index window) {
     const long before = emulator::counts.batched_multiply_adds;
-    check<float>({2, 4, 8, 12, 12, 2, window, 0, false, {.queries = 4}});
+    check<float>({2, 4, 8, 12, 12, 2, window, 0, 0, false, {.queries = 4}});
     return emulator::counts.batched_multiply_adds - before;
   };
   constexpr Index for_each_key = Index{7} * 2 * 4 * 8 * 4;

@@ -24,6 +24,7 @@ class AttentionHead {
         dim_(op.head_dim),
         stride_(op.heads * dim_),
         key_stride_(op.key_heads() * dim_),
+        sequence_(head / op.heads),
         place_in_group_(head % op.group),
         first_row_(head * op.queries),
         query_base_(op.query_offset(head)),
@@ -35,8 +36,8 @@ class AttentionHead {
 
   void forward() const {
     A* out = scores_ + tile_size;  // [query_tile, dim]
-    for (Index top = 0; top < op_.queries; top += query_tile) {
-      const Index rows = smaller(query_tile, op_.queries - top);
+    for (Index top = 0, rows = 0; top < op_.queries; top += rows) {
+      rows = rows_from(top);
       A highest[query_tile];
       A total[query_tile];
       std::fill_n(highest, rows, -infinity<A>);
@@ -70,8 +71,8 @@ class AttentionHead {
     A* dk = dq + query_tile * dim_;   // [keys, dim]
     A* dv = dk + op_.keys * dim_;
     if (place_in_group_ == 0) std::fill_n(dk, 2 * op_.keys * dim_, A{0});
-    for (Index top = 0; top < op_.queries; top += query_tile) {
-      const Index rows = smaller(query_tile, op_.queries - top);
+    for (Index top = 0, rows = 0; top < op_.queries; top += rows) {
+      rows = rows_from(top);
       std::fill_n(dq, rows * dim_, A{0});
       for_each_tile(top, rows, [&](const Tile& tile) {
         dots(tile, op_.q, op_.k, scores_);
@@ -105,12 +106,24 @@ class AttentionHead {
     Index width;
   };
 
-  bool follows_another(const Tile& tile) const { return tile.left > op_.first_key(tile.top); }
+  /// A tile of queries ends with its example, so no work goes to another example's keys.
+  Index rows_from(Index top) const {
+    const Index most = smaller(query_tile, op_.queries - top);
+    if (op_.positions == nullptr) return most;
+    const std::int32_t* own = op_.positions + sequence_ * op_.queries + top;
+    Index rows = 1;
+    while (rows < most && own[rows] == own[0] + rows) ++rows;
+    return rows;
+  }
+
+  bool follows_another(const Tile& tile) const {
+    return tile.left > op_.first_key(sequence_, tile.top);
+  }
 
   template <class F>
   void for_each_tile(Index top, Index rows, const F& f) const {
     const Index seen = op_.end_key(top + rows - 1);
-    for (Index left = op_.first_key(top); left < seen; left += key_tile) {
+    for (Index left = op_.first_key(sequence_, top); left < seen; left += key_tile) {
       const Index columns = smaller(key_tile, seen - left);
       f(Tile{top, rows, left, columns, round_up(columns, Team::lanes)});
     }
@@ -151,7 +164,7 @@ class AttentionHead {
       return std::clamp<Index>(key - tile.left, 0, tile.columns);
     };
     const Index seen = column(op_.end_key(tile.top + row));
-    std::fill_n(entries, column(op_.first_key(tile.top + row)), value);
+    std::fill_n(entries, column(op_.first_key(sequence_, tile.top + row)), value);
     std::fill(entries + seen, entries + tile.width, value);
     return round_up(seen, Team::lanes);
   }
@@ -227,6 +240,7 @@ class AttentionHead {
   Index dim_;
   Index stride_;
   Index key_stride_;
+  Index sequence_;
   Index place_in_group_;
   Index first_row_;  // in log_sum
   Index query_base_;

@@ -119,7 +119,7 @@ class BlockedAttention {
 
   Block block_at(Index sequence, Index query) const {
     const Index count = smaller(queries_, op_.queries - query);
-    const Index first_key = op_.first_key(query);
+    const Index first_key = op_.window_start(query);
     return {op_,
             {sequence, smaller(sequences_, op_.batch - sequence)},
             {query, count},

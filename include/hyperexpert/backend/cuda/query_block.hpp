@@ -44,7 +44,7 @@ struct QueryBlock {
     const Index sequence = sequences.first + matrix / op.key_heads();
     const Index head = sequence * op.heads + matrix % op.key_heads() * op.group + number % op.group;
     const Index query = queries.first + number % height() / op.group;
-    const Index first_key = op.first_key(query);
+    const Index first_key = op.first_key(sequence, query);
     return {op.query_offset(head) + query * op.heads * op.head_dim,
             head * op.queries + query,
             {first_key - keys.first, op.end_key(query) - first_key}};

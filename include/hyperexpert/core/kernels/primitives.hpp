@@ -137,12 +137,23 @@ struct Attention {
   Index window = 0;  // the most keys that a query sees; 0 is no limit
   double scale = 1 / ::sqrt(static_cast<double>(head_dim));
   Index spare_keys = 0;  // a cache's unused rows, after each sequence's keys
+  /// Optional, [batch, queries]: how many keys of its own example lie before each query. It sees
+  /// no others.
+  const std::int32_t* positions = nullptr;
 
   HX_KERNEL Index key_heads() const { return heads / group; }
 
   /// A query sees the keys first_key … end_key − 1.
   HX_KERNEL Index end_key(Index query) const { return query + 1 + keys - queries; }
-  HX_KERNEL Index first_key(Index query) const {
+  HX_KERNEL Index first_key(Index sequence, Index query) const {
+    if (positions == nullptr) return window_start(query);
+    const Index own = end_key(query) - 1;
+    const Index before = positions[sequence * queries + query];
+    return before > 0 ? own - smaller(before, own - window_start(query)) : own;
+  }
+
+  /// A lower bound of first_key, which the host can compute too.
+  HX_KERNEL Index window_start(Index query) const {
     return window > 0 && end_key(query) > window ? end_key(query) - window : 0;
   }
 
