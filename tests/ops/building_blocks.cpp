@@ -35,6 +35,38 @@ BOOST_FIXTURE_TEST_CASE(sigmoid_tanh_and_relu, Inputs) {
   check_gradients({x}, [&](Recorder& t) { return hx::relu(t, x); });
 }
 
+BOOST_FIXTURE_TEST_CASE(log_exp_and_sqrt, Inputs) {
+  const Doubles in({2}, {1, 4});
+  BOOST_TEST(relative_error(hx::log(tape, in), List{0, 1.3862943611198906}) < 1e-12);
+  BOOST_TEST(relative_error(hx::exp(tape, in), List{2.718281828459045, 54.598150033144236}) <
+             1e-12);
+  BOOST_TEST(values(hx::sqrt(tape, in)) == (List{1, 2}));
+  const Weights positive(table);
+  check_gradients({positive}, [&](Recorder& t) { return hx::log(t, positive); });
+  check_gradients({positive}, [&](Recorder& t) { return hx::sqrt(t, positive); });
+  check_gradients({x}, [&](Recorder& t) { return hx::exp(t, x); });
+}
+
+BOOST_FIXTURE_TEST_CASE(divide_repeats_either_operand, Inputs) {
+  const Weights whole(table);
+  const Weights row(Doubles({3}, {2, -4, 6}));
+  BOOST_TEST(values(hx::divide(tape, whole, row)) == (List{0.5, -0.5, 0.5, 2, -1.25, 1}));
+  BOOST_TEST(values(hx::divide(tape, row, whole)) == (List{2, -2, 2, 0.5, -0.8, 1}));
+  check_gradients({whole, row}, [&](Recorder& t) { return hx::divide(t, whole, row); });
+  check_gradients({whole, row}, [&](Recorder& t) { return hx::divide(t, row, whole); });
+}
+
+BOOST_FIXTURE_TEST_CASE(sums_and_means_over_an_axis, Inputs) {
+  BOOST_TEST(values(hx::sum(tape, table, 0)) == (List{5, 7, 9}));
+  BOOST_TEST(relative_error(hx::mean(tape, table, -1), List{2, 5}) < 1e-12);
+  BOOST_TEST(hx::sum(tape, x, 1).shape() == (hx::Shape{2, 4}));
+  for (const hx::Index axis : {0, 1, 2}) {
+    check_gradients({x}, [&](Recorder& t) { return hx::sum(t, x, axis); });
+    check_gradients({x}, [&](Recorder& t) { return hx::mean(t, x, axis); });
+  }
+  check_error([&] { hx::sum(tape, table, 2); }, {"[2, 3]", "no axis 2"});
+}
+
 BOOST_FIXTURE_TEST_CASE(tanh_in_float_is_accurate_at_every_size, Inputs) {
   std::vector<float> in;
   for (int i = -230; i < 60; ++i)

@@ -1,8 +1,7 @@
 #pragma once
 
-// Elementwise sums, differences and products. One operand's shape may be the end of the other's,
-// such as [d] or
-// [] beside [tokens, d]: it is then repeated over the leading dimensions.
+// Elementwise sums, differences, products and quotients. One operand's shape may be the end of the
+// other's, such as [d] or [] beside [tokens, d]: it is then repeated over the leading dimensions.
 
 #include <algorithm>
 
@@ -59,13 +58,6 @@ struct SubtractRow {
 };
 
 template <class T>
-struct ScaledTerm {
-  Read<T> values;
-  Wide<T> factor;
-  HX_KERNEL Wide<T> operator()(Index row, Index i) const { return factor * values(row, i); }
-};
-
-template <class T>
 struct MultiplyRow {
   Sink<T> out;
   const T* matrix;
@@ -82,6 +74,30 @@ struct ProductTerm {
   Read<T> a;
   Read<T> b;
   HX_KERNEL Wide<T> operator()(Index row, Index i) const { return a(row, i) * b(row, i); }
+};
+
+/// a / b or, given dy, its gradient in one of them. A repeated operand is read with a width of 0.
+template <class T>
+struct QuotientTerm {
+  Read<T> a;
+  Read<T> b;
+  Read<T> dy{nullptr};
+  bool in_divisor = false;
+
+  HX_KERNEL Wide<T> operator()(Index row, Index i) const {
+    if (dy.data == nullptr) return a(row, i) / b(row, i);
+    const Wide<T> slope = dy(row, i) / b(row, i);
+    return in_divisor ? -slope * (a(row, i) / b(row, i)) : slope;
+  }
+};
+
+template <class T>
+struct PutQuotient {
+  Sink<T> out;
+  QuotientTerm<T> term;
+  Index width;
+
+  HX_KERNEL void operator()(Index row, Index i) const { out.put(row * width + i, term(row, i)); }
 };
 
 }  // namespace detail
@@ -144,6 +160,33 @@ auto multiply(Recorder<B>& tape, const X& a, const Y& b) {
       const detail::ProductTerm<T> term{{dy, in.width}, {in.whole.data(), in.width}};
       sum_columns(tape, in.rows, in.width, term, sink);
     }
+  });
+  return y;
+}
+
+/// y = a / b
+template <class B, Operand X, Operand Y>
+auto divide(Recorder<B>& tape, const X& a, const Y& b) {
+  using T = ScalarOf<X>;
+  using Put = detail::PutQuotient<T>;
+  static_assert(detail::check_same_scalar<T, ScalarOf<Y>>());
+  const detail::Broadcast<B, T> in("divide", tape.use(a), tape.use(b));
+  const bool divisor_repeats = a.shape() == in.whole.shape();
+  const detail::Read<T> whole{in.whole.data(), in.width};
+  const detail::Read<T> repeated{in.repeated.data(), 0};
+  const auto term = [=](const T* dy, bool in_divisor) {
+    return detail::QuotientTerm<T>{divisor_repeats ? whole : repeated,
+                                   divisor_repeats ? repeated : whole,
+                                   {dy, whole.width},
+                                   in_divisor};
+  };
+  const auto y = output<T>(tape, in.whole.shape(), in.whole, in.repeated);
+  for_each_cell<B>(in.rows, in.width, Put{{y.mutable_data()}, term(nullptr, false), in.width});
+  tape.record("divide", y, [=, &tape](const T* dy) {
+    if (const auto sink = in.whole.grad_sink())
+      for_each_cell<B>(in.rows, in.width, Put{sink, term(dy, !divisor_repeats), in.width});
+    if (const auto sink = in.repeated.grad_sink())
+      sum_columns(tape, in.rows, in.width, term(dy, divisor_repeats), sink);
   });
   return y;
 }

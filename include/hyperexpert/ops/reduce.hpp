@@ -95,6 +95,13 @@ struct Read {
   HX_KERNEL Wide<T> operator()(Index row, Index i) const { return widen(data[row * width + i]); }
 };
 
+template <class T>
+struct ScaledTerm {
+  Read<T> values;
+  Wide<T> factor;
+  HX_KERNEL Wide<T> operator()(Index row, Index i) const { return factor * values(row, i); }
+};
+
 }  // namespace detail
 
 /// *out = scale · Σ term(i) over i < size. The term is a kernel body that returns a number.
