@@ -156,7 +156,8 @@ BOOST_AUTO_TEST_CASE(a_cache_decodes_as_the_whole_and_passes_no_gradient) {
                               layer(x).slice(first, end)) < 1e-12);
   }
   check_error([&] { layer.decode(x.slice(0, 1), cache); }, {"6 tokens", "block_size is 5"});
-  check_error([&] { layer.decode(x.reshape({5, 1, 4}), cache); }, {"[5, 1, 4]", "one sequence"});
+  BOOST_TEST(cache.rewind(4));
+  check_error([&] { layer.decode(x.reshape({5, 1, 4}), cache); }, {"[5, 1, 4]", "cannot follow"});
 
   const auto next = [&](support::Recorder& tape) {
     return layer.forward(tape, tape.use(x.slice(0, 2)), &cache);
@@ -169,6 +170,21 @@ BOOST_AUTO_TEST_CASE(a_cache_decodes_as_the_whole_and_passes_no_gradient) {
   check_error([&] { tape.backward(hx::sum(tape, next(tape))); }, {"AttentionCache", "no gradient"});
   const hx::CausalSelfAttention<B, double> other({.n_embd = 4, .n_head = 2, .block_size = 9}, rng);
   check_error([&] { other.decode(x, cache); }, {"another layer's"});
+}
+
+BOOST_AUTO_TEST_CASE(a_cache_serves_attention_of_ones_own) {
+  hx::Rng rng(7);
+  const auto x = hx::randn<B, double>({5, 4}, rng);
+  support::Recorder tape;
+  hx::AttentionCache<B, double> cache;
+  for (const Index end : {2, 5}) {
+    const auto next = tape.use(x.slice(cache.length(), end));
+    const auto [keys, doubled] = cache.append(tape, next, hx::add(tape, next, next), 5);
+    BOOST_TEST(values(keys) == values(x.slice(0, end)));
+    BOOST_TEST(values(doubled) == values(hx::scale(tape, keys, 2)));
+  }
+  const auto several = tape.use(x.reshape({5, 1, 4}));
+  check_error([&] { cache.append(tape, several, several, 5); }, {"[5, 1, 4]", "one sequence"});
 }
 
 BOOST_AUTO_TEST_CASE(the_ops_shapes_are_checked) {

@@ -177,4 +177,37 @@ BOOST_AUTO_TEST_CASE(an_empty_batch_passes_and_mistakes_are_named) {
   check_error([&] { Moe({.n_embd = 3, .top_k = 5}, rng); }, {"top_k is 5", "4"});
 }
 
+BOOST_AUTO_TEST_CASE(recomputation_repeats_dropout_and_routing_and_balances_once) {
+  using Block = hx::MoEBlock<support::Backend, double>;
+  const auto train = [](bool recomputes) {
+    hx::Rng rng(9);
+    const Block block({.n_embd = 4,
+                       .n_head = 2,
+                       .block_size = 6,
+                       .dropout = 0.3,
+                       .routing = {.sigmoid_scores = true, .bias_rate = 0.2}},
+                      rng);
+    const auto input = hx::randn<support::Backend, double>({2, 6, 4}, rng);
+    hx::Tape<support::Backend, 2 * Block::tape_nodes + 3> tape;
+    const auto run = [&](const auto& in) {
+      return recomputes ? hx::recompute(tape, block, in) : block(tape, in);
+    };
+    std::vector<std::vector<double>> seen;
+    for (int step = 0; step < 2; ++step) {
+      tape.clear();
+      const auto x = tape.watch(input);
+      const auto first = run(x);
+      tape.backward(hx::add(tape, hx::sum(tape, run(first.output).output), first.router_loss));
+      seen.push_back(x.grad().to_vector());
+      seen.push_back(block.moe.value().router.bias.value().to_vector());
+    }
+    BOOST_TEST((tape.size() == 6U) == recomputes);
+    hx::for_each_parameter(block, [&](std::string_view, auto& parameter) {
+      if (parameter.has_grad()) seen.push_back(parameter.grad().to_vector());
+    });
+    return seen;
+  };
+  BOOST_TEST((train(true) == train(false)));
+}
+
 BOOST_AUTO_TEST_SUITE_END()

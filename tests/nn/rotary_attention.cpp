@@ -107,7 +107,7 @@ BOOST_AUTO_TEST_CASE(a_cache_gives_what_whole_sequences_do) {
       BOOST_TEST(relative_error(layer.decode(part(x, first, end), cache), part(whole, first, end)) <
                  1e-12);
     }
-    check_error([&] { layer.decode(x.slice(0, 1), cache); }, {"RotaryCache", "clear"});
+    check_error([&] { layer.decode(x.slice(0, 1), cache); }, {"AttentionCache", "clear"});
   }
 }
 

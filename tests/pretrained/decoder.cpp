@@ -55,6 +55,88 @@ BOOST_FIXTURE_TEST_CASE(a_cache_serves_several_sequences, Stored) {
   BOOST_TEST(relative_error(last.slice(1, 2), rows.slice(23, 24)) < 1e-5);
 }
 
+BOOST_FIXTURE_TEST_CASE_TEMPLATE(recomputation_gives_the_same_bits, T, support::Scalars, Stored) {
+  const auto gradients = [&](bool recomputes) {
+    auto model = hx::load_decoder<B, T>(path);
+    model.set_recompute(recomputes);
+    hx::GrowingTape<B> tape;
+    for (int pass = 0; pass < 2; ++pass) {
+      tape.clear();
+      tape.backward(model(tape, ids, ids).loss);
+    }
+    BOOST_TEST((tape.size() < 10U) == recomputes);
+    std::vector<std::vector<double>> all;
+    hx::for_each_parameter(model, [&](std::string_view, auto& parameter) {
+      if (parameter.has_grad()) all.push_back(support::values(parameter.grad()));
+    });
+    return all;
+  };
+  BOOST_TEST((gradients(true) == gradients(false)));
+}
+
+BOOST_FIXTURE_TEST_CASE(packed_rows_give_the_mean_over_all_answers, Stored) {
+  const Model model = hx::load_decoder<B, float>(path);
+  const std::vector<std::int32_t> all = ids.to_vector();
+  std::vector<std::int32_t> targets(all.rbegin(), all.rend());
+  std::vector<hx::Example> examples;
+  hx::GrowingTape<B> tape;
+  double expected = 0;
+  std::size_t first = 0;
+  for (const std::size_t length : {9, 12, 3}) {
+    targets[first] = targets[first + 1] = hx::ignore_index;
+    const hx::Example example{std::span(all).subspan(first, length),
+                              std::span(targets).subspan(first, length)};
+    examples.push_back(example);
+    const hx::Shape shape{1, std::ssize(example.ids)};
+    const auto logits = model(tape, decltype(ids)(shape, example.ids)).logits;
+    const auto loss =
+        hx::scale(tape, hx::cross_entropy(tape, logits, decltype(ids)(shape, example.targets)),
+                  static_cast<double>(length - 2) / 18);
+    tape.backward(loss);
+    expected += loss.item();
+    first += length;
+  }
+
+  const Model twin = hx::load_decoder<B, float>(path);
+  const auto rows = hx::pack<B>(examples, 13);
+  BOOST_TEST(rows.size() == 2U);
+  double total = 0;
+  for (const auto& row : rows) {
+    tape.backward(twin(tape, row).loss);
+    total += twin(row).loss.item();
+  }
+  BOOST_TEST(std::abs(total / expected - 1) < 1e-5);
+  BOOST_TEST(relative_error(twin.head().grad(), model.head().grad()) < 1e-5);
+  check_error([&] { hx::pack<B>(examples, 11); }, {"example 1", "12 tokens", "11"});
+}
+
+BOOST_FIXTURE_TEST_CASE(a_batch_and_a_kept_cache_generate_what_a_prompt_does_alone, Stored) {
+  using Tokens = std::vector<std::int32_t>;
+  const Model model = hx::load_decoder<B, float>(path);
+  hx::GenerateOptions options{.max_new_tokens = 30, .top_k = 1, .stop_at_end = false};
+  const std::vector<Tokens> prompts{{7}, ids.to_vector(), {3, 9, 4, 4, 20}};
+  const auto texts = model.generate_batch(prompts, options, rng);
+  for (std::size_t i = 0; i < prompts.size(); ++i)
+    BOOST_TEST(texts[i] == model.generate(prompts[i], options, rng));
+
+  hx::KvCache<B, float> cache;
+  Tokens text = prompts[1];
+  for (const std::size_t dropped : {0, 0, 3, 80, 1}) {
+    text.resize(text.size() - dropped);
+    text.push_back(11);
+    const Tokens alone = model.generate(text, options, rng);
+    text = model.generate(text, options, rng, cache);
+    BOOST_TEST(text == alone);
+  }
+
+  options.on_token = [](hx::Index sequence, std::int32_t /*token*/) { return sequence == 2; };
+  const auto stopped = model.generate_batch(prompts, options, rng);
+  BOOST_TEST(stopped[0].size() == 2U);
+  BOOST_TEST(stopped[2] == texts[2]);
+  options.on_token = [calls = 0](std::int32_t /*token*/) mutable { return ++calls < 3; };
+  BOOST_TEST(model.generate({7}, options, rng).size() == 4U);
+}
+
 BOOST_FIXTURE_TEST_CASE(a_student_trains_in_place_and_earlier_layers_record_nothing, Stored) {
   Model model = hx::load_decoder<B, float>(path);
   const auto teacher = model.hidden(ids);

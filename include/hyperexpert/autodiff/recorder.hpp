@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "hyperexpert/autodiff/arena.hpp"
+#include "hyperexpert/autodiff/journal.hpp"
 #include "hyperexpert/autodiff/parameter.hpp"
 #include "hyperexpert/core/factories.hpp"
 
@@ -62,6 +63,7 @@ class Recorder {
     obstacle_ = nullptr;
     pins_.clear();
     totals_.clear();
+    journal_.entries.clear();
     values_.rewind();
     records_.rewind();
     epoch_.advance();
@@ -72,8 +74,7 @@ class Recorder {
   void backward(const Variable<B, T>& loss) {
     require(use(loss).size() == 1, "backward: the loss has shape ", loss.shape(),
             ", but must have one element");
-    require(obstacle_ == nullptr, "backward: ", obstacle_, ", and no gradient flows through a ",
-            "cache; train on whole sequences, and keep caches for decoding");
+    require_no_obstacle();
     require(loss.needs_grad(), "backward: the loss depends on nothing that needs a gradient");
     for (const Pin& pin : pins_) {
       require(pin.storage == nullptr || pin.storage->version() == pin.version,
@@ -84,11 +85,7 @@ class Recorder {
     for (const detail::Node& node : nodes_.first(size_)) node.output->written = false;
     for (auto* total : totals_) total->set_aside();
     for_each_element<B>(1, detail::Seed<T>{loss.grad_sink()});
-    for (std::size_t i = size_; i-- > 0;) {
-      const Scope scratch(*this);
-      const detail::Node& node = nodes_[i];
-      if (node.output->written) node.rule(node.captures, node.output->data);
-    }
+    run_rules(0);
     for (auto* total : totals_) total->add_back();
   }
 
@@ -143,11 +140,24 @@ class Recorder {
                   "tensors, parameters or containers");
     if (!output.needs_grad()) return;
     require_room(op, 1);
-    if (size_ == nodes_.size()) grow();
+    if (size_ >= nodes_.size()) grow();
     const auto call = [](const void* captures, const void* gradient) {
       (*static_cast<const Rule*>(captures))(static_cast<const T*>(gradient));
     };
     nodes_[size_++] = {call, new (records_.allocate(sizeof(Rule))) Rule(rule), output.slot_};
+  }
+
+  /// Whether this forward is inside `recompute`, and whether it is the second run there, which must
+  /// change nothing in the layer.
+  bool recomputing() const { return journal_.mode != detail::Journal::Mode::off; }
+  bool replaying() const { return journal_.mode == detail::Journal::Mode::reading; }
+
+  /// For what a forward draws, or reads of a state that changes: a second run has these host values
+  /// overwritten with those of the first.
+  template <class T>
+  void same_on_replay(std::span<T> values) const {
+    static_assert(std::is_trivially_copyable_v<T>);
+    journal_.pass(std::as_writable_bytes(values));
   }
 
   /// For a forward that has read a cache: its values are right, but its gradients would not be.
@@ -188,12 +198,28 @@ class Recorder {
       : nodes_(nodes), grows_(grows), recording_(true), training_(true) {}
 
  private:
+  friend class detail::Rerun<B>;
+
   struct Pin {
     std::shared_ptr<const void> owner;
     const detail::Storage<B>* storage;  // null if it cannot change
     std::uint64_t version;
     Shape shape;
   };
+
+  void require_no_obstacle() const {
+    require(obstacle_ == nullptr, "backward: ", obstacle_, ", and no gradient flows through a ",
+            "cache; train on whole sequences, and keep caches for decoding");
+  }
+
+  /// From the last node back to node `first`.
+  void run_rules(std::size_t first) {
+    for (std::size_t i = size_; i-- > first;) {
+      const Scope scratch(*this);
+      const detail::Node node = nodes_[i];
+      if (node.output->written) node.rule(node.captures, node.output->data);
+    }
+  }
 
   template <class T>
   Variable<B, T> wrap(T* data, const Shape& shape) const {
@@ -265,7 +291,9 @@ class Recorder {
   bool trains_parameters_ = true;
   const char* obstacle_ = nullptr;
   Values values_;
+  Values rescued_;  // a recomputed layer's results, while the memory under them is given back
   Records records_;
+  mutable detail::Journal journal_;
   std::vector<Pin> pins_;
   std::vector<detail::GradientTotal<B>*> totals_;  // of pinned parameters
   detail::Epoch epoch_;

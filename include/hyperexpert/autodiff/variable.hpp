@@ -23,6 +23,9 @@ struct GradientSlot {
   }
 };
 
+template <class B>
+class Rerun;
+
 template <Backend B, class T>
 Tensor<B, T> copy_out(const T* data, const Shape& shape) {
   auto tensor = Tensor<B, T>::uninitialized(shape);
@@ -70,11 +73,12 @@ class Variable {
   Tensor<B, T> to_tensor() const { return detail::copy_out<B>(data(), shape_); }
 
   bool needs_grad() const { return slot_ != nullptr; }
+  bool has_grad() const { return needs_grad() && slot_->written; }
 
   /// A copy of the gradient that the last backward pass gave it.
   Tensor<B, T> grad() const {
     static_cast<void>(data());
-    require(needs_grad() && slot_->written, "grad: the variable of shape ", shape_,
+    require(has_grad(), "grad: the variable of shape ", shape_,
             " has no gradient; call backward(), and tape.watch() an input that should get one");
     return detail::copy_out<B>(static_cast<const T*>(slot_->data), shape_);
   }
@@ -101,6 +105,8 @@ class Variable {
  private:
   template <class>
   friend class Recorder;
+  template <class>
+  friend class detail::Rerun;
 
   void require_alive() const {
     require(has_value(), "a variable that has no value was used");

@@ -7,9 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include "hyperexpert/models/capture.hpp"
 #include "hyperexpert/models/decoder_options.hpp"
-#include "hyperexpert/models/generation.hpp"
-#include "hyperexpert/models/prediction.hpp"
+#include "hyperexpert/models/decoding.hpp"
+#include "hyperexpert/models/packing.hpp"
 #include "hyperexpert/nn/embedding.hpp"
 #include "hyperexpert/ops/head_loss.hpp"
 
@@ -18,51 +19,7 @@ namespace detail {
 
 struct ModelFolder;
 
-template <class M>
-bool has_trained_parameter(const M& module) {
-  bool found = false;
-  for_each_leaf(module, [&]<class Leaf>(const Path& /*path*/, const Leaf& leaf) {
-    if constexpr (is_instance<Leaf, Parameter>) found = found || !leaf.frozen();
-  });
-  return found;
-}
-
-/// For its life, not even a parameter that `visit` leaves out can make the tape record.
-template <class B>
-class NoParameterGradients {
- public:
-  explicit NoParameterGradients(Recorder<B>& tape)
-      : tape_(tape), before_(tape.trains_parameters()) {
-    tape.set_trains_parameters(false);
-  }
-  NoParameterGradients(const NoParameterGradients&) = delete;
-  NoParameterGradients& operator=(const NoParameterGradients&) = delete;
-  ~NoParameterGradients() { tape_.set_trains_parameters(before_); }
-
- private:
-  Recorder<B>& tape_;
-  bool before_;
-};
-
 }  // namespace detail
-
-/// What decoding some sequences of one length has computed so far. It belongs to the caller, so
-/// several threads can decode with one model.
-template <class B, class T>
-class DecoderCache : detail::MoveOnly {
- public:
-  /// Starts other sequences, in the same memory.
-  void clear() {
-    for (auto& layer : layers_) layer.clear();
-  }
-
- private:
-  template <class, class>
-  friend class Decoder;
-
-  std::vector<RotaryCache<B, T>> layers_;
-  std::vector<T> logits_;
-};
 
 /// A pre-norm decoder over ids [batch, time], in the shape of Llama, Qwen, granite or Gemma.
 /// `load_decoder` builds one from a Hugging Face folder. Train it on a GrowingTape.
@@ -73,6 +30,7 @@ class Decoder : detail::MoveOnly {
   using Value = Variable<B, T>;
   using Ids = Tensor<B, std::int32_t>;
   DecoderOptions options_;
+  bool recomputes_ = false;
 
  public:
   Embedding<B, T> embed_tokens;
@@ -96,6 +54,10 @@ class Decoder : detail::MoveOnly {
   const DecoderOptions& options() const { return options_; }
   Index depth() const { return std::ssize(layers); }
 
+  /// With this on, a tape keeps only each layer's input, and `backward` runs the layer again. The
+  /// model must live until then.
+  void set_recompute(bool recomputes) { recomputes_ = recomputes; }
+
   /// The logits, on a tape.
   Prediction<B, T> operator()(Recorder<B>& tape, const Ids& ids) const {
     Prediction<B, T> out;
@@ -109,16 +71,24 @@ class Decoder : detail::MoveOnly {
   Prediction<B, T> operator()(Recorder<B>& tape, const Ids& ids, const Ids& targets) const {
     check_targets(ids, targets);
     Prediction<B, T> out;
-    out.loss = out.cross_entropy =
-        linear_cross_entropy(tape, hidden(tape, ids), head(), targets, {options_.logit_cap});
+    out.loss = out.cross_entropy = head_cross_entropy(tape, hidden(tape, ids), targets);
+    return out;
+  }
+
+  /// The same for packed examples, which do not see each other. `loss` is the row's share of it.
+  Prediction<B, T> operator()(Recorder<B>& tape, const PackedRow<B>& row) const {
+    check_targets(row.ids, row.targets);
+    Prediction<B, T> out;
+    out.cross_entropy =
+        head_cross_entropy(tape, hidden(tape, row.ids, tape.use(row.positions)), row.targets);
+    out.loss = scale(tape, out.cross_entropy, row.share);
     return out;
   }
 
   /// The mean KL from a teacher with this model's head, given that teacher's hidden(ids).
   Variable<B, Wide<T>> kl_divergence(Recorder<B>& tape, const Ids& ids,
                                      const Tensor<B, T>& teacher_hidden) const {
-    return linear_kl_divergence(tape, hidden(tape, ids), head(), teacher_hidden,
-                                {options_.logit_cap});
+    return head_divergence(tape, hidden(tape, ids), teacher_hidden);
   }
 
   /// Inference.
@@ -126,7 +96,7 @@ class Decoder : detail::MoveOnly {
     Prediction<B, T, Tensor> out;
     const Tensor<B, T> x = hidden(ids);
     out.logits = Tensor<B, T>::uninitialized(ids.shape().appended(options_.vocab_size));
-    write_logits(x.data(), ids.size(), out.logits.mutable_data());
+    detail::write_logits(*this, x.data(), ids.size(), out.logits.mutable_data());
     return out;
   }
 
@@ -134,31 +104,31 @@ class Decoder : detail::MoveOnly {
     check_targets(ids, targets);
     Prediction<B, T, Tensor> out;
     out.loss = out.cross_entropy = detail::untaped(hidden(ids), [&](auto& tape, const Value& x) {
-      return linear_cross_entropy(tape, x, head(), targets, {options_.logit_cap});
+      return head_cross_entropy(tape, x, targets);
     });
+    return out;
+  }
+
+  Prediction<B, T, Tensor> operator()(const PackedRow<B>& row) const {
+    Recorder<B>& tape = detail::inference_recorder<B>();
+    const detail::Scope<B> scratch(tape);
+    const Prediction<B, T> taped = (*this)(tape, row);
+    Prediction<B, T, Tensor> out;
+    out.loss = taped.loss.to_tensor();
+    out.cross_entropy = taped.cross_entropy.to_tensor();
     return out;
   }
 
   Tensor<B, Wide<T>> kl_divergence(const Ids& ids, const Tensor<B, T>& teacher_hidden) const {
     return detail::untaped(hidden(ids), [&](auto& tape, const Value& x) {
-      return linear_kl_divergence(tape, x, head(), teacher_hidden, {options_.logit_cap});
+      return head_divergence(tape, x, teacher_hidden);
     });
   }
 
   /// What the head reads, [batch, time, n_embd].
-  Value hidden(Recorder<B>& tape, const Ids& ids) const {
-    check_ids(ids.shape());
-    require(options_.untrainable.empty() || !tape.training(), name, ": ", options_.untrainable,
-            "; call tape.set_training(false) to train without it");
-    return finish(tape, run_layers(tape, embed(tape, tape.use(ids)), depth(), nullptr));
-  }
+  Value hidden(Recorder<B>& tape, const Ids& ids, const Positions<B>& positions = {}) const;
 
-  Tensor<B, T> hidden(const Ids& ids) const {
-    check_ids(ids.shape());
-    return detail::infer_tiled(ids, ids.shape()[1], [&](Recorder<B>& tape, const auto& part) {
-      return finish(tape, run_layers(tape, embed(tape, part), depth(), nullptr));
-    });
-  }
+  Tensor<B, T> hidden(const Ids& ids) const;
 
   /// The first layer's input, and from the last layer's output to what the head reads.
   Value embed(Recorder<B>& tape, const Variable<B, std::int32_t>& ids) const {
@@ -173,42 +143,29 @@ class Decoder : detail::MoveOnly {
 
   /// Adds tokens [sequences, time] to the cache's sequences, and returns the logits of each one's
   /// next token, end to end. The cache owns them.
-  const std::vector<T>& next_logits(std::span<const std::int32_t> tokens, DecoderCache<B, T>& cache,
-                                    Index sequences = 1) const {
-    detail::check_prompt(tokens, options_.vocab_size);
-    require(sequences > 0 && std::ssize(tokens) % sequences == 0, name, ": ", tokens.size(),
-            " tokens do not make ", sequences, " sequences of one length");
-    cache.layers_.resize(layers.size());
-    require(layers.empty() || cache.layers_.front().length() == cache.layers_.back().length(), name,
-            ": an error or another model has left the cache unfinished; clear it");
-
-    Recorder<B>& tape = detail::inference_recorder<B>();
-    const detail::Scope<B> scratch(tape);
-    const Index time = std::ssize(tokens) / sequences;
-    const auto ids = output<std::int32_t>(tape, {sequences, time});
-    B::upload(ids.mutable_data(), tokens.data(), tokens.size_bytes());
-    const Value h = run_layers(tape, embed(tape, ids), depth(), cache.layers_.data());
-
-    const Index d = options_.n_embd;
-    const Value last = output<T>(tape, {sequences, d});
-    for_each_cell<B>(
-        sequences, d,
-        detail::CopySequences<T>{last.mutable_data(), d, h.data() + (time - 1) * d, time * d});
-    const Index count = sequences * options_.vocab_size;
-    T* logits = workspace<T>(tape, count);
-    write_logits(finish(tape, last).data(), sequences, logits);
-    cache.logits_.resize(static_cast<std::size_t>(count));
-    B::download(cache.logits_.data(), logits, detail::bytes_of<T>(count));
-    return cache.logits_;
-  }
+  const std::vector<T>& next_logits(std::span<const std::int32_t> tokens, KvCache<B, T>& cache,
+                                    Index sequences = 1) const;
 
   /// The prompt, and then the new tokens, up to and with an end token.
   std::vector<std::int32_t> generate(const std::vector<std::int32_t>& prompt,
                                      const GenerateOptions& options, Rng& rng) const {
-    require(!options.stop_at_end || options_.unknown_end.empty(),
-            "generate: the end tokens are unknown, so mend this or set .stop_at_end = false: ",
-            options_.unknown_end);
-    return detail::generate<DecoderCache<B, T>>(*this, prompt, options, rng, options_.end_ids);
+    KvCache<B, T> cache;
+    return generate(prompt, options, rng, cache);
+  }
+
+  /// The same, for a conversation: give all of it each turn. As far as it starts as the cache's
+  /// text does, it is not computed again.
+  std::vector<std::int32_t> generate(const std::vector<std::int32_t>& prompt,
+                                     const GenerateOptions& options, Rng& rng,
+                                     KvCache<B, T>& cache) const {
+    return detail::generate(*this, prompt, options, rng, cache, true, end_ids(options));
+  }
+
+  /// The same for prompts of any lengths, which share each step's reading of the weights.
+  std::vector<std::vector<std::int32_t>> generate_batch(
+      const std::vector<std::vector<std::int32_t>>& prompts, const GenerateOptions& options,
+      Rng& rng) const {
+    return detail::generate_batch(*this, prompts, options, rng, end_ids(options));
   }
 
   /// A layer's feed-forward block, norm and residual included, or the student of type S in its
@@ -224,25 +181,12 @@ class Decoder : detail::MoveOnly {
   /// X and Y of one layer's block. The later layers do not run.
   BlockActivations<B, T> capture(const Ids& ids, Index layer) const {
     check_ids(ids.shape());
-    const auto& own = layers[checked("capture", layer)];
-    const auto x =
-        detail::infer_tiled(ids, ids.shape()[1], [&](Recorder<B>& tape, const auto& part) {
-          return own.attend(tape, run_layers(tape, embed(tape, part), layer, nullptr));
-        });
-    return {x, block_output(own, x)};
+    return detail::capture_layer(*this, ids, checked("capture", layer));
   }
 
   /// X and Y of every layer, in order.
   std::vector<BlockActivations<B, T>> capture(const Ids& ids) const {
-    std::vector<BlockActivations<B, T>> all{capture(ids, 0)};
-    for (std::size_t i = 1; i < layers.size(); ++i) {
-      const auto x =
-          detail::infer_by_sequence(all.back().y, [&](Recorder<B>& tape, const Value& y) {
-            return layers[i].attend(tape, layers[i - 1].leave(tape, y));
-          });
-      all.push_back({x, block_output(layers[i], x)});
-    }
-    return all;
+    return detail::capture_all(*this, capture(ids, 0));
   }
 
   /// Puts a student, which maps each token's X to its Y, in a block's place, and frees the block.
@@ -287,40 +231,57 @@ class Decoder : detail::MoveOnly {
     return static_cast<std::size_t>(layer);
   }
 
-  static Tensor<B, T> block_output(const DecoderLayer<B, T>& layer, const Tensor<B, T>& x) {
-    return detail::infer_by_token(
-        x, [&](Recorder<B>& tape, const Value& part) { return layer.feed_forward(tape, part); });
-  }
+  Variable<B, Wide<T>> head_cross_entropy(Recorder<B>& tape, const Value& x,
+                                          const Ids& targets) const;
 
-  /// The first `count` layers. Until something needs a gradient, each overwrites h, and keeps
-  /// nothing.
-  Value run_layers(Recorder<B>& tape, Value h, Index count, RotaryCache<B, T>* caches) const {
-    for (Index i = 0; i < count; ++i) {
-      const auto& layer = layers[static_cast<std::size_t>(i)];
-      RotaryCache<B, T>* past = caches != nullptr ? caches + i : nullptr;
-      if (h.needs_grad() || (tape.trains_parameters() && detail::has_trained_parameter(layer))) {
-        h = layer.forward(tape, h, past);
-      } else {
-        const detail::Scope<B> scratch(tape);
-        const detail::NoParameterGradients<B> unrecorded(tape);
-        B::copy(h.mutable_data(), layer.forward(tape, h, past).data(),
-                detail::bytes_of<T>(h.size()));
-      }
-    }
-    return h;
-  }
+  Variable<B, Wide<T>> head_divergence(Recorder<B>& tape, const Value& x,
+                                       const Tensor<B, T>& teacher_hidden) const;
 
-  void write_logits(const T* x, Index rows, T* logits) const {
-    const Index classes = options_.vocab_size;
-    Recorder<B>& tape = detail::inference_recorder<B>();
-    const detail::Scope<B> scratch(tape);
-    const detail::LinearProducts<T> products{rows, options_.n_embd, classes, x,
-                                             tape.use(head()).weights()};
-    multiply_matrices<B>(products.forward(logits));
-    if (options_.logit_cap == 0) return;
-    const auto cap = static_cast<Wide<T>>(options_.logit_cap);
-    for_each_element<B>(rows * classes, detail::SoftCap<T>{logits, logits, cap});
+  std::span<const Index> end_ids(const GenerateOptions& options) const {
+    require(!options.stop_at_end || options_.unknown_end.empty(),
+            "generate: the end tokens are unknown, so mend this or set .stop_at_end = false: ",
+            options_.unknown_end);
+    return options_.end_ids;
   }
 };
+
+// Defined outside the class, and so not inline, which lets the compiled target hold them.
+
+template <class B, class T>
+auto Decoder<B, T>::hidden(Recorder<B>& tape, const Ids& ids, const Positions<B>& positions) const
+    -> Value {
+  check_ids(ids.shape());
+  require(options_.untrainable.empty() || !tape.training(), name, ": ", options_.untrainable,
+          "; call tape.set_training(false) to train without it");
+  const detail::LayerStack<B, T> stack{layers, positions, nullptr, recomputes_};
+  return finish(tape, stack(tape, embed(tape, tape.use(ids))));
+}
+
+template <class B, class T>
+auto Decoder<B, T>::hidden(const Ids& ids) const -> Tensor<B, T> {
+  check_ids(ids.shape());
+  return detail::infer_tiled(ids, ids.shape()[1], [&](Recorder<B>& tape, const auto& part) {
+    return finish(tape, detail::LayerStack<B, T>{layers}(tape, embed(tape, part)));
+  });
+}
+
+template <class B, class T>
+auto Decoder<B, T>::next_logits(std::span<const std::int32_t> tokens, KvCache<B, T>& cache,
+                                Index sequences) const -> const std::vector<T>& {
+  return detail::next_logits(*this, tokens, decoded(cache), sequences);
+}
+
+template <class B, class T>
+auto Decoder<B, T>::head_cross_entropy(Recorder<B>& tape, const Value& x, const Ids& targets) const
+    -> Variable<B, Wide<T>> {
+  return linear_cross_entropy(tape, x, head(), targets, {options_.logit_cap});
+}
+
+template <class B, class T>
+auto Decoder<B, T>::head_divergence(Recorder<B>& tape, const Value& x,
+                                    const Tensor<B, T>& teacher_hidden) const
+    -> Variable<B, Wide<T>> {
+  return linear_kl_divergence(tape, x, head(), teacher_hidden, {options_.logit_cap});
+}
 
 }  // namespace hyperexpert

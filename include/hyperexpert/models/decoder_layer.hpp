@@ -41,27 +41,20 @@ class DecoderLayer : detail::MoveOnly {
   }
 
   /// From h to X.
-  Value attend(Recorder<B>& tape, const Value& h, RotaryCache<B, T>* past = nullptr) const {
-    const Value u = input_layernorm(tape, h);
-    if (!post_attention_layernorm && multiplier_ == 1) return self_attn.forward(tape, u, past, h);
-    Value change = self_attn.forward(tape, u, past);
-    if (post_attention_layernorm) change = (*post_attention_layernorm)(tape, change);
-    return add(tape, h, multiplier_ == 1 ? change : scale(tape, change, multiplier_));
-  }
+  Value attend(Recorder<B>& tape, const Value& h, AttentionCache<B, T>* past = nullptr,
+               const Positions<B>& positions = {}) const;
 
   /// From X to Y.
-  Value feed_forward(Recorder<B>& tape, const Value& x) const {
-    if (block_) return block_->forward(tape, x);
-    return student_ ? (*student_)(tape, x) : x;
-  }
+  Value feed_forward(Recorder<B>& tape, const Value& x) const;
 
   /// From Y to the next layer's h.
   Value leave(Recorder<B>& tape, const Value& y) const {
     return layer_scalar ? multiply(tape, y, layer_scalar->reshape({})) : y;
   }
 
-  Value forward(Recorder<B>& tape, const Value& h, RotaryCache<B, T>* past = nullptr) const {
-    return leave(tape, feed_forward(tape, attend(tape, h, past)));
+  Value forward(Recorder<B>& tape, const Value& h, AttentionCache<B, T>* past = nullptr,
+                const Positions<B>& positions = {}) const {
+    return leave(tape, feed_forward(tape, attend(tape, h, past, positions)));
   }
 
   /// Puts a student in the block's place, and frees what was there.
@@ -116,5 +109,24 @@ class DecoderLayer : detail::MoveOnly {
   std::shared_ptr<HyperBlock<B, T>> block_;  // or
   std::optional<detail::AnyStudent<B, T>> student_;
 };
+
+// Defined outside the class, and so not inline, which lets the compiled target hold them.
+
+template <class B, class T>
+auto DecoderLayer<B, T>::attend(Recorder<B>& tape, const Value& h, AttentionCache<B, T>* past,
+                                const Positions<B>& positions) const -> Value {
+  const Value u = input_layernorm(tape, h);
+  if (!post_attention_layernorm && multiplier_ == 1)
+    return self_attn.forward(tape, u, past, h, positions);
+  Value change = self_attn.forward(tape, u, past, {}, positions);
+  if (post_attention_layernorm) change = (*post_attention_layernorm)(tape, change);
+  return add(tape, h, multiplier_ == 1 ? change : scale(tape, change, multiplier_));
+}
+
+template <class B, class T>
+auto DecoderLayer<B, T>::feed_forward(Recorder<B>& tape, const Value& x) const -> Value {
+  if (block_) return block_->forward(tape, x);
+  return student_ ? (*student_)(tape, x) : x;
+}
 
 }  // namespace hyperexpert

@@ -1,72 +1,74 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
-#include <utility>
 #include <vector>
 
-#include "hyperexpert/models/generation.hpp"
-#include "hyperexpert/models/micro_deepseek_options.hpp"
-#include "hyperexpert/nn/moe_block.hpp"
+#include "hyperexpert/nn/block_cache.hpp"
 
 namespace hyperexpert {
+namespace detail {
 
-/// What decoding one sequence with one MicroDeepSeek has computed so far. It belongs to the caller,
-/// so several threads can decode with one model.
+/// What is in a KvCache.
+template <class B, class T>
+struct Decoded {
+  std::vector<BlockCache<B, T>> layers;
+  std::vector<std::int32_t> text;  // all tokens so far, if there is one sequence
+  std::vector<Index> padding;      // the filler before each of several prompts, if any
+  std::vector<T> logits;
+
+  void clear() {
+    for (auto& layer : layers) layer.clear();
+    text.clear();
+    padding.clear();
+  }
+
+  /// Whether the first `length` tokens are in every layer, and no others.
+  bool holds(Index length) const {
+    return std::all_of(layers.begin(), layers.end(),
+                       [&](const auto& layer) { return layer.attention.length() == length; });
+  }
+
+  /// Keeps what it can of the start of `wanted`, but never its last token, whose logits are needed.
+  /// Returns the rest. `rewinds` says that attention is all that the layers remember.
+  std::span<const std::int32_t> resume(std::span<const std::int32_t> wanted, bool rewinds) {
+    const auto end =
+        std::mismatch(text.begin(), text.end(), wanted.begin(), wanted.end() - 1).first;
+    const Index shared = end - text.begin();
+    const auto rewind = [&](auto& layer) { return layer.attention.rewind(shared); };
+    const bool usable =
+        rewinds ? std::all_of(layers.begin(), layers.end(), rewind) : end == text.end();
+    text.erase(end, text.end());
+    if (!usable || shared == 0) clear();
+    return wanted.subspan(text.size());
+  }
+
+  const std::vector<T>& fetch_logits(const T* from, Index count) {
+    logits.resize(static_cast<std::size_t>(count));
+    B::download(logits.data(), from, bytes_of<T>(count));
+    return logits;
+  }
+};
+
+}  // namespace detail
+
+/// What decoding with one model has computed so far. It belongs to the caller, so several threads
+/// can decode with one model. Clear it when the model's weights change.
 template <class B, class T>
 class KvCache : detail::MoveOnly {
  public:
-  /// Starts another sequence, in the same memory.
-  void clear() {
-    window_.clear();
-    computed_ = 0;
-  }
+  /// Starts other sequences, in the same memory.
+  void clear() { decoded_.clear(); }
+
+  /// For the models.
+  friend detail::Decoded<B, T>& decoded(KvCache& cache) { return cache.decoded_; }
 
  private:
-  template <class, class>
-  friend class MicroDeepSeek;
-
-  /// The first position that the model has to compute, and the ids from there on. Positions are
-  /// absolute, so once the window slides every key changes, and all are computed again.
-  std::pair<Index, Variable<B, std::int32_t>> advance(Recorder<B>& tape,
-                                                      const MicroDeepSeekOptions& model,
-                                                      std::span<const std::int32_t> tokens) {
-    detail::check_prompt(tokens, model.vocab_size);
-    const Shape sizes{model.n_layer, model.block_size, model.n_embd};
-    if (std::exchange(sizes_, sizes) != sizes) {
-      layers_ = std::vector<BlockCache<B, T>>(static_cast<std::size_t>(model.n_layer));
-      computed_ = 0;
-    }
-    window_.insert(window_.end(), tokens.begin(), tokens.end());
-    if (std::ssize(window_) > model.block_size) {
-      window_.erase(window_.begin(), window_.end() - model.block_size);
-      computed_ = 0;
-    }
-    for (auto& layer : layers_) {
-      if (computed_ > 0) break;
-      layer.attention.clear();
-      layer.expert.clear();
-    }
-
-    const auto ids = output<std::int32_t>(tape, {std::ssize(window_) - computed_});
-    B::upload(ids.mutable_data(), window_.data() + computed_,
-              detail::bytes_of<std::int32_t>(ids.size()));
-    // Until `finish`, so that a call that throws leaves no layer ahead of the others.
-    return {std::exchange(computed_, 0), ids};
-  }
-
-  const std::vector<T>& finish(const Variable<B, T>& logits) {
-    logits_.resize(static_cast<std::size_t>(logits.size()));
-    B::download(logits_.data(), logits.data(), detail::bytes_of<T>(logits.size()));
-    computed_ = std::ssize(window_);
-    return logits_;
-  }
-
-  std::vector<std::int32_t> window_;
-  Index computed_ = 0;
-  Shape sizes_;
-  std::vector<BlockCache<B, T>> layers_;
-  std::vector<T> logits_;
+  detail::Decoded<B, T> decoded_;
 };
+
+template <class B, class T>
+using DecoderCache = KvCache<B, T>;
 
 }  // namespace hyperexpert

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "hyperexpert/models/kv_cache.hpp"
+#include "hyperexpert/models/generation.hpp"
 #include "hyperexpert/models/micro_deepseek_options.hpp"
 #include "hyperexpert/models/prediction.hpp"
 #include "hyperexpert/nn/embedding.hpp"
@@ -23,6 +23,7 @@ class MicroDeepSeek : detail::MoveOnly {
 
   using Value = Variable<B, T>;
   using Ids = Tensor<B, std::int32_t>;
+  using Tokens = std::span<const std::int32_t>;
   MicroDeepSeekOptions options_;
 
  public:
@@ -118,24 +119,45 @@ class MicroDeepSeek : detail::MoveOnly {
   /// cache owns. Past `block_size` tokens, the model sees the last `block_size`.
   const std::vector<T>& next_logits(std::span<const std::int32_t> tokens,
                                     KvCache<B, T>& cache) const {
+    detail::check_prompt(tokens, options_.vocab_size);
+    auto& past = decoded(cache);
+    past.layers.resize(blocks.size());
+    // Positions are absolute, so once the window slides every key changes, and all are computed
+    // again. So are they after a call that threw.
+    Index first = std::ssize(past.text);
+    past.text.insert(past.text.end(), tokens.begin(), tokens.end());
+    const Index window = std::min<Index>(std::ssize(past.text), options_.block_size);
+    if (window < std::ssize(past.text) || !past.holds(first)) first = 0;
+    for (auto& layer : past.layers)
+      if (first == 0) layer.clear();
+
     Recorder<B>& tape = detail::inference_recorder<B>();
     const detail::Scope<B> scratch(tape);
-    const auto [first, ids] = cache.advance(tape, options_, tokens);
-    const auto text = std::span(cache.window_).subspan(static_cast<std::size_t>(first));
+    const auto text = Tokens(past.text).last(static_cast<std::size_t>(window - first));
+    const auto ids = output<std::int32_t>(tape, {std::ssize(text)});
+    B::upload(ids.mutable_data(), text.data(), text.size_bytes());
     Value x = embed(tape, ids, first);
     for (std::size_t layer = 0; layer < blocks.size(); ++layer) {
-      x = blocks[layer].forward(tape, x, text, &cache.layers_[layer]).output;
+      x = blocks[layer].forward(tape, x, text, &past.layers[layer]).output;
     }
     const Value last = output<T>(tape, {options_.n_embd});
     B::copy(last.mutable_data(), x.data() + x.size() - last.size(),
             detail::bytes_of<T>(last.size()));
-    return cache.finish(head(tape, last));
+    return past.fetch_logits(head(tape, last).data(), options_.vocab_size);
   }
 
   /// The prompt, and then the new tokens.
   std::vector<std::int32_t> generate(const std::vector<std::int32_t>& prompt,
                                      const GenerateOptions& options, Rng& rng) const {
-    return detail::generate<KvCache<B, T>>(*this, prompt, options, rng);
+    KvCache<B, T> cache;
+    return generate(prompt, options, rng, cache);
+  }
+
+  /// The same. If the prompt starts with all that the cache holds, that is not computed again.
+  std::vector<std::int32_t> generate(const std::vector<std::int32_t>& prompt,
+                                     const GenerateOptions& options, Rng& rng,
+                                     KvCache<B, T>& cache) const {
+    return detail::generate(*this, prompt, options, rng, cache, false);
   }
 
   /// X and Y of every layer, in order.

@@ -9,16 +9,17 @@
 #include <vector>
 
 #include "hyperexpert/core/random.hpp"
+#include "hyperexpert/models/token_callback.hpp"
 
 namespace hyperexpert {
 
 struct GenerateOptions {
   Index max_new_tokens = 0;
-  double temperature = 1;  // 0 takes the largest logit
-  Index top_k = 40;        // 0 is no limit and 1 is greedy; otherwise ties with the k-th stay
-  double top_p = 1;        // of those, keep the likeliest until their probability reaches this
-  std::function<void(std::int32_t)> on_token{};  // called with each new token
-  bool stop_at_end = true;  // after one of the model's end tokens, if it has any
+  double temperature = 1;    // 0 takes the largest logit
+  Index top_k = 40;          // 0 is no limit and 1 is greedy; otherwise ties with the k-th stay
+  double top_p = 1;          // of those, keep the likeliest until their probability reaches this
+  TokenCallback on_token{};  // called with each new token; it may return false to stop
+  bool stop_at_end = true;   // after one of the model's end tokens, if it has any
 };
 
 /// Draws tokens from logits on the host. After the first draw it allocates nothing.

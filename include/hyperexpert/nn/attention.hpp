@@ -1,11 +1,7 @@
 #pragma once
 
-#include <tuple>
-
-#include "hyperexpert/nn/attention_cache.hpp"
-#include "hyperexpert/nn/dropout.hpp"
-#include "hyperexpert/nn/linear.hpp"
-#include "hyperexpert/ops/attention.hpp"
+#include "hyperexpert/nn/self_attention.hpp"
+#include "hyperexpert/ops/arithmetic.hpp"
 
 namespace hyperexpert {
 
@@ -16,20 +12,11 @@ struct CausalSelfAttentionOptions {
   double dropout = 0;
 };
 
-namespace detail {
-
-inline void require_window(const char* layer, Index length, Index block_size) {
-  require(length <= block_size, layer, ": the sequence has ", length, " tokens, but block_size is ",
-          block_size);
-}
-
-}  // namespace detail
-
 /// y = proj(softmax(q kᵀ / √head_dim) v) over x[..., time, n_embd], where a token sees itself and
 /// those before it. Dropout applies to the softmax and to y.
 template <class B, class T>
-class CausalSelfAttention : public Layer<CausalSelfAttention<B, T>, B, T> {
-  static_assert(detail::check_layer_types<B, T>());
+class CausalSelfAttention : public detail::SelfAttention<CausalSelfAttention<B, T>, B, T> {
+  friend class detail::SelfAttention<CausalSelfAttention, B, T>;
 
   using Value = Variable<B, T>;
   CausalSelfAttentionOptions options_;
@@ -52,30 +39,6 @@ class CausalSelfAttention : public Layer<CausalSelfAttention<B, T>, B, T> {
         proj(square(), rng),
         attn_drop({options.dropout}, rng),
         resid_drop({options.dropout}, rng) {}
-
-  /// With `past`, x is the next tokens of that one sequence, and is added to it.
-  Value forward(Recorder<B>& tape, const Value& x, AttentionCache<B, T>* past = nullptr) const {
-    check_input(x.shape());
-    const Value queries = q(tape, x);
-    Value keys = k(tape, x);
-    Value values = v(tape, x);
-    if (past) std::tie(keys, values) = past->append(tape, keys, values, options_.block_size);
-    const Value mixed =
-        attention(tape, queries, keys, values, options_.n_head, attn_drop.next_mask(tape));
-    return resid_drop(tape, proj(tape, mixed));
-  }
-
-  /// Inference on the next tokens x[time, n_embd] of the cache's sequence.
-  Tensor<B, T> decode(const Tensor<B, T>& x, AttentionCache<B, T>& cache) const {
-    return detail::untaped(x,
-                           [&](auto& tape, const Value& in) { return forward(tape, in, &cache); });
-  }
-
-  Tensor<B, T> infer(const Tensor<B, T>& x) const {
-    check_input(x.shape());
-    return detail::infer_by_sequence(
-        x, [&](auto& tape, const Value& part) { return forward(tape, part); });
-  }
 
   void visit(auto&& member) const {
     member("mask", detail::CausalMask{options_.block_size, dtype_of<T>});
@@ -101,10 +64,19 @@ class CausalSelfAttention : public Layer<CausalSelfAttention<B, T>, B, T> {
 
   LinearOptions square() const { return {options_.n_embd, options_.n_embd, false}; }
 
-  void check_input(const Shape& shape) const {
-    require(shape.rank() >= 2 && shape.width() == options_.n_embd, name, ": the input has shape ",
-            shape, ", but must be [..., time, ", options_.n_embd, "]");
-    detail::require_window(name, shape[-2], options_.block_size);
+  detail::SelfAttentionForm form() const {
+    return {name, options_.n_embd, {options_.n_head}, options_.block_size, k.weight.identity()};
+  }
+
+  detail::QueriesKeysValues<B, T> project(Recorder<B>& tape, const Value& x,
+                                          const Positions<B>& /*positions*/,
+                                          Index /*skipped*/) const {
+    return {q(tape, x), k(tape, x), v(tape, x)};
+  }
+
+  Value leave(Recorder<B>& tape, const Value& mixed, const Value& residual) const {
+    const Value y = resid_drop(tape, proj(tape, mixed));
+    return residual.has_value() ? add(tape, residual, y) : y;
   }
 };
 

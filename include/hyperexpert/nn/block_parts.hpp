@@ -6,10 +6,9 @@
 #include <string>
 
 #include "hyperexpert/nn/block_form.hpp"
-#include "hyperexpert/ops/activation.hpp"
+#include "hyperexpert/nn/mlp.hpp"
 #include "hyperexpert/ops/arithmetic.hpp"
 #include "hyperexpert/ops/by_row.hpp"
-#include "hyperexpert/ops/gated.hpp"
 #include "hyperexpert/ops/rms_norm.hpp"
 
 namespace hyperexpert::detail {
@@ -96,6 +95,7 @@ struct BlockMlp {
 
   Index width() const { return up.weight.shape()[0]; }
   bool is_gated() const { return gate.weight.size() > 0; }
+  MlpMatrices<B, T> matrices() const { return {&gate, &up, &down}; }
 
   void visit(auto&& member) const {
     if (width() == 0) return;

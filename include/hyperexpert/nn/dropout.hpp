@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <span>
 
 #include "hyperexpert/nn/layer.hpp"
 #include "hyperexpert/ops/dropout.hpp"
@@ -31,7 +32,9 @@ class Dropout : public Layer<Dropout<B, T>, B, T> {
   /// For ops that drop as they go. Outside training it keeps all, and changes nothing in the layer.
   detail::DropoutMask next_mask(const Recorder<B>& tape) const {
     if (!tape.training() || p_ == 0) return {};
-    return {detail::random_bits(detail::random_bits(stream_.key, stream_.rank), stream_.calls++),
+    std::uint64_t call = tape.replaying() ? 0 : stream_.calls++;
+    tape.same_on_replay(std::span<std::uint64_t>(&call, 1));
+    return {detail::random_bits(detail::random_bits(stream_.key, stream_.rank), call),
             static_cast<std::int32_t>(std::ceil(p_ * 0x1p30)), p_ < 1 ? 1 / (1 - p_) : 0};
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -8,7 +9,6 @@
 #include "hyperexpert/nn/block_generator.hpp"
 #include "hyperexpert/nn/block_parts.hpp"
 #include "hyperexpert/nn/block_router.hpp"
-#include "hyperexpert/ops/grouped_linear.hpp"
 
 namespace hyperexpert {
 
@@ -75,9 +75,12 @@ class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
     detail::require_width("HyperBlock", input.shape(), form.d);
     const Value x = input.reshape({input.shape().rows(), form.d});
     Pass pass{norm(tape, x)};
-    if (const Mlp& base = mlps.front(); base.width() > 0) {
-      const Value gate = base.is_gated() ? base.gate(tape, pass.u) : Value{};
-      pass.base_neurons = detail::neurons(tape, form.activation, gate, base.up(tape, pass.u));
+    const auto by_form = [&](const Value& gate, const Value& up) {
+      return detail::neurons(tape, form.activation, gate, up);
+    };
+    if (mlps.front().width() > 0) {
+      pass.base_neurons =
+          detail::mlp_neurons(tape, base_mlp(), pass.u, mlps.front().is_gated(), by_form);
       if (base_gate) pass.base_logits = (*base_gate)(tape, pass.u);
     }
     if (!has_experts_) return pass;
@@ -86,21 +89,20 @@ class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
     pass.routes = (*router)(tape, seen);
     const Value rows =
         detail::dispatch(tape, routed_norm ? routed_norm(tape, x) : pass.u, pass.routes.rows);
-    const Value gate = gated_experts_ ? by_expert(tape, pass, rows, &Mlp::gate) : Value{};
     pass.expert_neurons =
-        detail::neurons(tape, form.activation, gate, by_expert(tape, pass, rows, &Mlp::up));
+        detail::mlp_neurons(tape, expert_mlps(pass), rows, gated_experts_, by_form);
     return pass;
   }
 
   /// The rest of it. Returns y − x, as [tokens, d].
   Value finish(Recorder<B>& tape, Pass& pass) const {
     if (pass.base_neurons.has_value()) {
-      pass.base = mlps.front().down(tape, pass.base_neurons);
+      pass.base = detail::mlp_output(tape, base_mlp(), pass.base_neurons);
       if (base_gate) pass.base = detail::gate_rows(tape, pass.base, pass.base_logits);
       pass.sum = base_post_norm(tape, pass.base);
     }
     if (has_experts_) {
-      const Value rows = by_expert(tape, pass, pass.expert_neurons, &Mlp::down);
+      const Value rows = detail::mlp_output(tape, expert_mlps(pass), pass.expert_neurons);
       pass.routed = detail::combine(tape, rows.reshape({pass.routes.weights.size(), form.d}),
                                     pass.routes.weights, pass.routes.rows);
       const Value routed = routed_post_norm(tape, pass.routed);
@@ -169,10 +171,9 @@ class HyperBlock : public Layer<HyperBlock<B, T>, B, T> {
     return form;
   }
 
-  Value by_expert(Recorder<B>& tape, const Pass& pass, const Value& rows,
-                  Linear<B, T> Mlp::* matrix) const {
-    return detail::grouped_linear(tape, rows, pass.routes.rows.starts,
-                                  [&](std::size_t e) -> auto& { return mlps[e + 1].*matrix; });
+  detail::WholeMlp<B, T> base_mlp() const { return {mlps.front().matrices()}; }
+  detail::RoutedMlps<B, T, Mlp> expert_mlps(const Pass& pass) const {
+    return {std::span<const Mlp>(mlps).subspan(1), pass.routes.rows.starts};
   }
 
   bool has_experts_ = false;

@@ -7,7 +7,6 @@
 #include "hyperexpert/nn/dropout.hpp"
 #include "hyperexpert/nn/moe_expert.hpp"
 #include "hyperexpert/nn/router.hpp"
-#include "hyperexpert/ops/grouped_linear.hpp"
 
 namespace hyperexpert {
 
@@ -84,8 +83,10 @@ class MoEFeedForward : public Layer<MoEFeedForward<B, T>, B, T> {
   Routed<B, T> forward(Recorder<B>& tape, const Value& x) const {
     detail::Assignments assignments;
     Routing<B, T> routing = router.forward(tape, x, &assignments);
-    const Value rows = run_experts(tape, detail::dispatch(tape, x, assignments), assignments);
-    Value y = detail::combine(tape, rows, routing.weights, assignments);
+    const Value rows = detail::dispatch(tape, x, assignments);
+    const detail::RoutedMlps<B, T, Expert> all{experts, assignments.starts};
+    const Value results = detail::expert_mlp(tape, all, rows, experts.front().fc3.has_value());
+    Value y = detail::combine(tape, results.reshape(rows.shape()), routing.weights, assignments);
     if (shared_experts) y = add(tape, y, (*shared_experts)(tape, x));
     return {drop(tape, y), routing.router_loss, std::move(routing.loads)};
   }
@@ -114,21 +115,6 @@ class MoEFeedForward : public Layer<MoEFeedForward<B, T>, B, T> {
   }
 
  private:
-  /// MoEExpert::forward, for all experts at once.
-  Value run_experts(Recorder<B>& tape, const Value& rows, const detail::Assignments& to) const {
-    const auto project = [&](const Value& x, const Linear<B, T>& (*layer)(const Expert&)) {
-      return detail::grouped_linear(tape, x, to.starts,
-                                    [&](std::size_t e) -> auto& { return layer(experts[e]); });
-    };
-    const Value up = project(rows, [](const Expert& e) -> auto& { return e.fc1; });
-    const Value hidden =
-        experts.front().fc3
-            ? multiply(tape, silu(tape, up),
-                       project(rows, [](const Expert& e) -> auto& { return *e.fc3; }))
-            : gelu(tape, up);
-    return project(hidden, [](const Expert& e) -> auto& { return e.fc2; }).reshape(rows.shape());
-  }
-
   Index top_k_;
 };
 

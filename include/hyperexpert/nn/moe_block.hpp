@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "hyperexpert/nn/attention.hpp"
+#include "hyperexpert/nn/block_cache.hpp"
 #include "hyperexpert/nn/gemma_hyper_expert.hpp"
 #include "hyperexpert/nn/moe.hpp"
 #include "hyperexpert/nn/rms_norm.hpp"
@@ -22,13 +23,6 @@ struct MoEBlockOptions {
   bool detach_routing_weights = false;
   RoutingOptions routing{};
   ExpertsOptions experts{};
-};
-
-/// What decoding one sequence keeps of one layer.
-template <class B, class T>
-struct BlockCache {
-  AttentionCache<B, T> attention{};
-  ExpertCache<B, T> expert{};
 };
 
 /// A transformer layer over [..., time, n_embd]: X = x + attn(ln1(x)), then Y = X + moe(ln2(X)).

@@ -2,8 +2,7 @@
 
 #include <optional>
 
-#include "hyperexpert/nn/linear.hpp"
-#include "hyperexpert/ops/activation.hpp"
+#include "hyperexpert/nn/mlp.hpp"
 #include "hyperexpert/ops/arithmetic.hpp"
 
 namespace hyperexpert {
@@ -14,6 +13,20 @@ struct MoEExpertOptions {
   bool gated = false;
   Index hidden = 0;  // the hidden width; 0 for hidden_mult · n_embd
 };
+
+namespace detail {
+
+/// The MLP of a MoEExpert, or of several: with SwiGLU, or else the erf GELU.
+template <class B, class T, class Mlp>
+Variable<B, T> expert_mlp(Recorder<B>& tape, const Mlp& mlp, const Variable<B, T>& x,
+                          bool is_gated) {
+  const auto activate = [&](const Variable<B, T>& gate, const Variable<B, T>& up) {
+    return is_gated ? gated<GatedBy<Silu>>(tape, gate, up) : gelu(tape, up);
+  };
+  return mlp_output(tape, mlp, mlp_neurons(tape, mlp, x, is_gated, activate));
+}
+
+}  // namespace detail
 
 /// y = fc2(gelu(fc1(x))) with the erf GELU or, gated, y = fc2(silu(fc1(x)) ⊙ fc3(x))
 /// (Shazeer, "GLU Variants Improve Transformer", 2020).
@@ -38,8 +51,7 @@ class MoEExpert : public Layer<MoEExpert<B, T>, B, T> {
 
   Value forward(Recorder<B>& tape, const Value& x) const {
     check_input(x.shape());
-    const Value up = fc1(tape, x);
-    return fc2(tape, fc3 ? multiply(tape, silu(tape, up), (*fc3)(tape, x)) : gelu(tape, up));
+    return detail::expert_mlp(tape, detail::WholeMlp<B, T>{matrices()}, x, fc3.has_value());
   }
 
   Tensor<B, T> infer(const Tensor<B, T>& x) const {
@@ -47,6 +59,8 @@ class MoEExpert : public Layer<MoEExpert<B, T>, B, T> {
     return detail::infer_by_token(
         x, [&](auto& tape, const Value& part) { return forward(tape, part); });
   }
+
+  detail::MlpMatrices<B, T> matrices() const { return {&fc1, fc3 ? &*fc3 : &fc1, &fc2}; }
 
   void visit(auto&& member) const {
     member("fc1", fc1);

@@ -3,10 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "hyperexpert/nn/dropout.hpp"
-#include "hyperexpert/nn/linear.hpp"
 #include "hyperexpert/nn/rms_norm.hpp"
-#include "hyperexpert/nn/rotary_cache.hpp"
+#include "hyperexpert/nn/self_attention.hpp"
 #include "hyperexpert/ops/rope.hpp"
 
 namespace hyperexpert {
@@ -32,8 +30,8 @@ struct RotaryAttentionOptions {
 /// The attention of Llama and its heirs, over x[..., time, n_embd]:
 /// y = o_proj(attention(rope(q_proj x), rope(k_proj x), v_proj x)).
 template <class B, class T>
-class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
-  static_assert(detail::check_layer_types<B, T>());
+class RotaryAttention : public detail::SelfAttention<RotaryAttention<B, T>, B, T> {
+  friend class detail::SelfAttention<RotaryAttention, B, T>;
 
   using Value = Variable<B, T>;
   RotaryAttentionOptions options_;
@@ -66,38 +64,6 @@ class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
 
   const RotaryAttentionOptions& options() const { return options_; }
 
-  /// With `past`, x is the next tokens of its sequences, and is added to it. A residual, if given,
-  /// is added in the last product's pass.
-  Value forward(Recorder<B>& tape, const Value& x, RotaryCache<B, T>* past = nullptr,
-                const Value& residual = {}) const {
-    require(x.shape().rank() >= 2 && x.shape().width() == options_.n_embd, name,
-            ": the input has shape ", x.shape(), ", but must be [..., time, ", options_.n_embd,
-            "]");
-    Value q = q_proj(tape, x);
-    Value k = k_proj(tape, x);
-    Value v = v_proj ? (*v_proj)(tape, x) : k;
-    if (q_norm) q = (*q_norm)(tape, by_head(q)).reshape(q.shape());
-    if (k_norm) k = (*k_norm)(tape, by_head(k)).reshape(k.shape());
-    if (options_.norm_values)
-      v = rms_norm(tape, by_head(v), ones_, options_.eps).reshape(v.shape());
-
-    const auto turns =
-        detail::rope_turns<Wide<T>>(tape, options_.rope, x.shape(), {}, past ? past->length() : 0);
-    q = detail::rotate(tape, q, turns);
-    k = detail::rotate(tape, k, turns);
-    const AttentionOptions heads{options_.n_head, options_.scale, options_.window};
-    return o_proj.forward(tape,
-                          past ? past->attend(tape, q, k, v, heads)
-                               : attention(tape, q, k, v, heads, attn_drop.next_mask(tape)),
-                          residual);
-  }
-
-  /// Inference on the next tokens x[..., time, n_embd] of the cache's sequences.
-  Tensor<B, T> decode(const Tensor<B, T>& x, RotaryCache<B, T>& cache) const {
-    return detail::untaped(x,
-                           [&](auto& tape, const Value& in) { return forward(tape, in, &cache); });
-  }
-
   void visit(auto&& member) const {
     member("q_proj", q_proj);
     member("k_proj", k_proj);
@@ -124,6 +90,29 @@ class RotaryAttention : public Layer<RotaryAttention<B, T>, B, T> {
       options.rope.head_dim = options.n_embd / options.n_head;
     }
     return options;
+  }
+
+  detail::SelfAttentionForm form() const {
+    const AttentionOptions heads{options_.n_head, options_.scale, options_.window};
+    return {name, options_.n_embd, heads, 0, k_proj.weight.identity()};
+  }
+
+  detail::QueriesKeysValues<B, T> project(Recorder<B>& tape, const Value& x,
+                                          const Positions<B>& positions, Index skipped) const {
+    Value q = q_proj(tape, x);
+    Value k = k_proj(tape, x);
+    Value v = v_proj ? (*v_proj)(tape, x) : k;
+    if (q_norm) q = (*q_norm)(tape, by_head(q)).reshape(q.shape());
+    if (k_norm) k = (*k_norm)(tape, by_head(k)).reshape(k.shape());
+    if (options_.norm_values)
+      v = rms_norm(tape, by_head(v), ones_, options_.eps).reshape(v.shape());
+    const auto turns =
+        detail::rope_turns<Wide<T>>(tape, options_.rope, x.shape(), positions, skipped);
+    return {detail::rotate(tape, q, turns), detail::rotate(tape, k, turns), v};
+  }
+
+  Value leave(Recorder<B>& tape, const Value& mixed, const Value& residual) const {
+    return o_proj.forward(tape, mixed, residual);
   }
 
   Index head_dim() const { return options_.rope.head_dim; }

@@ -73,10 +73,10 @@ class TopKRouter : public Layer<TopKRouter<B, T>, B, T> {
     const auto logits = detail::affine<A>(tape, x, tape.use(gate.weight));
     const auto choice = detail::top_k(
         tape, options_.detach_routing_weights ? logits.detach() : logits, options_.top_k,
-        routing.sigmoid_scores, routing.renormalize, bias ? bias->data() : nullptr);
+        routing.sigmoid_scores, routing.renormalize, selection_bias(tape));
     const detail::SortByKey sorted = detail::sort_ids(tape, choice.indices, options_.num_experts);
     const auto loss = detail::router_loss(tape, logits, choice.scores, sorted, routing);
-    if (bias && tape.training()) {
+    if (bias && tape.training() && !tape.replaying()) {
       Tensor<B, A> handle = *bias;
       for_each_element<B>(handle.size(), detail::BalanceBias<A>{handle.mutable_data(), sorted,
                                                                 static_cast<A>(routing.bias_rate)});
@@ -94,6 +94,17 @@ class TopKRouter : public Layer<TopKRouter<B, T>, B, T> {
 
  private:
   static constexpr const char* name = "TopKRouter";
+
+  /// A second run must choose by the bias as it was before the first run moved it.
+  const A* selection_bias(Recorder<B>& tape) const {
+    if (!bias || !tape.recomputing()) return bias ? bias->data() : nullptr;
+    const auto values = host_workspace<A>(tape, bias->size());
+    B::download(values.data(), bias->data(), bias->bytes());
+    tape.same_on_replay(values);
+    A* own = workspace<A>(tape, bias->size());
+    B::upload(own, values.data(), bias->bytes());
+    return own;
+  }
 
   static TopKRouterOptions checked(const TopKRouterOptions& options) {
     detail::require_positive(name, "n_embd", options.n_embd);
