@@ -46,13 +46,13 @@ void bind_model_jobs(nb::module_& engine) {
 }
 
 /// What both back ends share.
-inline void bind_model_options(nb::module_& module) {
+inline void bind_model_options(nb::module_& engine) {
   using Options = hx::DistillModelOptions;
-  bind_options<hx::JobOptions>(module, "JobOptions")
+  bind_options<hx::JobOptions>(engine, "JobOptions")
       .def_rw("overwrite", &hx::JobOptions::overwrite)
       .def_rw("checkpoint_every", &hx::JobOptions::checkpoint_every)
       .def_rw("memory", &hx::JobOptions::memory);
-  bind_options<Options>(module, "DistillModelOptions")
+  bind_options<Options>(engine, "DistillModelOptions")
       .def_rw("keep", &Options::keep)
       .def_rw("layers", &Options::layers)
       .def_rw("c", &Options::c)
@@ -70,7 +70,7 @@ inline void bind_model_options(nb::module_& module) {
       .def_rw("buffer_mib", &Options::buffer_mib)
       .def_rw("exact", &Options::exact)
       .def_rw("job", &Options::job);
-  module.def("read_ids", [](const std::filesystem::path& file, const std::filesystem::path& model) {
+  engine.def("read_ids", [](const std::filesystem::path& file, const std::filesystem::path& model) {
     auto* ids = new hx::HostIds(hx::read_ids<Cpu>(file, hx::read_decoder_options(model)));
     const nb::capsule owner(ids,
                             [](void* held) noexcept { delete static_cast<hx::HostIds*>(held); });
@@ -79,7 +79,7 @@ inline void bind_model_options(nb::module_& module) {
   });
 
   using Defaults = hx::ShrinkDefaults;
-  nb::class_<Defaults>(module, "ShrinkDefaults")
+  nb::class_<Defaults>(engine, "ShrinkDefaults")
       .def_ro_static("survey_tokens", &Defaults::survey_tokens)
       .def_ro_static("held_out_every", &Defaults::held_out_every)
       .def_static("passes", &Defaults::passes);
