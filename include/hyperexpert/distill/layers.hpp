@@ -72,6 +72,7 @@ struct Job {
       require_free_side_files(own.back(), out, options);
     }
     require_no_strays(out, options);
+    require_free_report(out, options);
     world.sum(std::span(widths));
     width = widths.front();
     for (std::size_t i = 0; i < names.size(); ++i) {
@@ -105,6 +106,16 @@ struct Job {
       const auto file = layer_path(out / model, layer.name) / "expert.safetensors";
       require(!exists(file), file.string(), " is there already: use `overwrite` to replace it");
     }
+  }
+
+  /// The page over all layers is of an earlier run only if some layer has one.
+  static void require_free_report(const std::filesystem::path& out, const DistillOptions& options) {
+    if (options.run.overwrite || !exists(out / "report.html")) return;
+    bool is_ours = exists(out / "metrics.jsonl");
+    for (const auto& [number, name] : layer_folders(out))
+      is_ours = is_ours || exists(out / name / "metrics.jsonl");
+    require(is_ours, (out / "report.html").string(),
+            " is there already, and is not of an earlier run: use `overwrite` to replace it");
   }
 
   void require_no_strays(const std::filesystem::path& out, const DistillOptions& options) const {

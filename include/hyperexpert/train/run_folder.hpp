@@ -63,8 +63,10 @@ class RunFolder {
     require(options.checkpoint_every >= 0, "`checkpoint_every` must not be negative, but is ",
             options.checkpoint_every);
     const bool has_weights = !weights_.empty() && exists(path_ / weights_);
+    const bool has_report = exists(path_ / "report.html");
     require(
-        options.overwrite || holds_run() || !has_weights, (path_ / weights_).string(),
+        options.overwrite || holds_run() || !(has_weights || has_report),
+        (path_ / (has_weights ? weights_ : "report.html")).string(),
         " is there already, and is not of a run that can resume: use `overwrite` to replace it");
     require(options.resume || options.overwrite || !holds_run(), path_.string(),
             " already holds a run: use `resume` to go on with it, or `overwrite` to start over");

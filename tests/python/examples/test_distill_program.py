@@ -313,3 +313,12 @@ def test_a_run_resumes_on_another_number_of_ranks(cache, tmp_path, out):
 def test_an_error_on_one_rank_ends_them_all(layers, out):
     os.truncate(layers / "layer_2/shard_00003.safetensors", 100)
     distill(layers, out, "", ranks=2, error="layer_2/shard_00003.safetensors")
+
+
+@pytest.mark.parametrize("inner", ["", "layer_0"])
+def test_somebody_elses_report_is_not_replaced(inner, tmp_path):
+    write_cache(tmp_path / "cache" / inner, *block(rows=100))
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.html").write_text("mine")
+    distill(tmp_path / "cache", tmp_path / "out", "--steps 1", error="report.html is there already")
+    assert (tmp_path / "out/report.html").read_text() == "mine"
