@@ -69,8 +69,8 @@ struct Parts {
 
 /// first, first + step, …
 std::vector<double> ramp(Index size, double first, double step) {
-  std::vector<double> values;
-  for (Index i = 0; i < size; ++i) values.push_back(first + step * static_cast<double>(i));
+  std::vector<double> values(size);
+  for (Index i = 0; i < size; ++i) values[i] = first + step * static_cast<double>(i);
   return values;
 }
 
