@@ -16,19 +16,18 @@ GPU = ("--device", "cuda")
 DTYPES = pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 0.02), ("bf16", 0.2)])
 
 
-def result_of(program, out, *flags):
-    run(program, *flags, "--out", out)
-    return json.loads((out / "result.json").read_text())
-
-
 @DTYPES
 @pytest.mark.parametrize("name", ["llama", "gemma4"])
 def test_distill_reaches_the_cpus_kl(name, dtype, tolerance, tmp_path):
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(3, 40, (96, 24)))
     flags = ["--model", saved(random_model(name), tmp_path), "--ids", tmp_path / "ids.npy"]
     flags += ["--c", 8, "--r", 2, "--b", 8, "--batch", 64, "--steps", 40]
-    on_cpu = result_of("distill", tmp_path / "cpu", *flags, *CPU)["result"]
-    on_gpu = result_of("distill", tmp_path / "gpu", *flags, *GPU, "--dtype", dtype)["result"]
+
+    def result(folder, *more):
+        run("distill", *flags, *more, "--out", tmp_path / folder)
+        return json.loads((tmp_path / folder / "result.json").read_text())["result"]
+
+    on_cpu, on_gpu = result("cpu", *CPU), result("gpu", *GPU, "--dtype", dtype)
     for figure in ("kl", "kl_without"):
         assert on_gpu[figure] == pytest.approx(on_cpu[figure], rel=tolerance)
 
@@ -46,7 +45,9 @@ def test_lora_reaches_the_cpus_loss(weights, dtype, tolerance, tmp_path):
     flags += ["--data", tmp_path / "data.safetensors", "--batch", 8, "--row", 32, "--lr", 0.01]
 
     def loss(folder, steps, *more):
-        return result_of("lora", tmp_path / folder, *flags, "--steps", steps, *more)["held_out"]
+        run("lora", *flags, "--steps", steps, *more, "--out", tmp_path / folder)
+        records = (tmp_path / folder / "metrics.jsonl").read_text().splitlines()
+        return json.loads(records[-1])["held_out"]
 
     on_gpu = loss("gpu", 30, *GPU, "--dtype", dtype)
     assert on_gpu == pytest.approx(loss("cpu", 30, *CPU), rel=tolerance)
