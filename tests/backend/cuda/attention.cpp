@@ -132,11 +132,11 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(it_agrees_with_the_formulas, T, support::Scalars) 
       {1, 1, 4, 35, 70, 1, 0, 0, 0, true, {.queries = 16}},
       {1, 1, 131, 3, 4},
       {0, 2, 4, 3, 3},
-      {1, 2, 3, 2, 300, 2},                                     // a row takes a whole block
-      {3, 4, 8, 5, 9, 2, 0, 3, 0, false, {.queries = 2}},       // more sequences than key heads
-      {2, 6, 3, 11, 11, 2, 4, 0, 0, true, {.queries = 4}},      // and fewer, with a window
-      {5, 2, 4, 7, 7, 2, 0, 0, 3, false, {.scores = 2 * 112}},  // two sequences to a block
-      {2, 2, 4, 9, 9, 1, 3, 0, 4, true, {.scores = 1}},         // one query to a block
+      {1, 2, 3, 2, 300, 2},                                 // a row takes a whole block
+      {3, 4, 8, 5, 9, 2, 0, 3, 0, false, {.queries = 2}},   // more sequences than key heads
+      {2, 6, 3, 11, 11, 2, 4, 0, 0, true, {.queries = 4}},  // and fewer, with a window
+      {5, 2, 4, 7, 7, 2, 0, 0, 3, false, {.scores = 224}},  // two sequences to a block
+      {2, 2, 4, 9, 9, 1, 3, 0, 4, true, {.scores = 1}},     // one query to a block
   };
   for (const Case& c : cases) check<T>(c);
 }
