@@ -251,10 +251,12 @@ struct Kernel<detail::SparseDots<T>, EigenCpu> {
         if (tile.count == 0) return;
         const cpu::Lines<T> own{op.weights + weights, chosen.row(0, 1), true, tile.rows,
                                 slab.columns};
-        kernel.multiply_dots(
-            {x, tile.tokens, tile.count,
-             word_rows(kernel.word, own, width, tile.weights, width, scales + chosen.tokens, 0),
-             tile.rows, width, op.values + values, chosen.r, tile.ahead});
+        const auto rows =
+            word_rows(kernel.word, own, width, tile.weights, width, scales + chosen.tokens, 0);
+        // Named, because nvcc garbles a braced argument here.
+        const cpu::Dots<float> dots{x,     tile.tokens,        tile.count, rows,      tile.rows,
+                                    width, op.values + values, chosen.r,   tile.ahead};
+        kernel.multiply_dots(dots);
       });
     };
     cpu::Slab<T>::each(chosen, share, multiply, 8, kernel.word == cpu::Word::single ? 1 : 2);
