@@ -6,6 +6,7 @@
 #include "hyperexpert/io.hpp"
 #include "hyperexpert/models/own_text.hpp"
 #include "hyperexpert/pretrained/adapter_folder.hpp"
+#include "hyperexpert/pretrained/examples.hpp"
 #include "hyperexpert/pretrained/load_decoder.hpp"
 #include "hyperexpert/pretrained/save_decoder.hpp"
 #include "hyperexpert/pretrained/token_ids.hpp"

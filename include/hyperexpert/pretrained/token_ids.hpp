@@ -32,6 +32,12 @@ inline StoredTensor stored_ids(const std::filesystem::path& path) {
   return stored(tensors, names.size() == 1 ? names.front() : "ids");
 }
 
+inline void require_in_vocabulary(const std::string& file, std::int32_t id, Index position,
+                                  const DecoderOptions& model) {
+  require(id >= 0 && id < model.vocab_size, file, ": the id ", id, " at position ", position,
+          " is outside [0, ", model.vocab_size, "); make the ids with this model's tokenizer");
+}
+
 /// With a `start` of 0 or more, each window begins with that id, once.
 template <class B>
 Tensor<B, std::int32_t> read_windows(const StoredTensor& stored, Index window, Index start) {
@@ -80,11 +86,8 @@ Tensor<B, std::int32_t> read_ids(const std::filesystem::path& path, const Decode
   const detail::StoredTensor stored = detail::stored_ids(path);
   stored.for_each_piece(DType::int32, [&](const void* values, Index first, Index count) {
     const auto* ids = static_cast<const std::int32_t*>(values);
-    for (Index i = 0; i < count; ++i) {
-      if (ids[i] >= 0 && ids[i] < model.vocab_size) continue;
-      stored.file->refuse("the id ", ids[i], " at position ", first + i, " is outside [0, ",
-                          model.vocab_size, "); make the ids with this model's tokenizer");
-    }
+    for (Index i = 0; i < count; ++i)
+      detail::require_in_vocabulary(stored.file->name(), ids[i], first + i, model);
   });
   return detail::read_windows<B>(stored,
                                  model.context > 0 ? std::min(window, model.context) : window,
