@@ -2,6 +2,7 @@
 
 #include <hyperexpert/pretrained/model_files.hpp>
 
+#include "decoder.hpp"
 #include "kernels.hpp"
 #include "model_jobs.hpp"
 #include "students.hpp"
@@ -27,6 +28,7 @@ NB_MODULE(_engine, module) {
   const nb::exception<hx::Error> error(module, "Error", PyExc_ValueError);
   bindings::bind_kernels(module);
   bindings::bind_students(module);
+  bindings::bind_decoder(module);
   bindings::bind_layer<bindings::Cpu>(module);
   bindings::bind_model_options(module);
   bindings::bind_model_jobs<bindings::Cpu>(module);

@@ -16,6 +16,25 @@ _Progress = Callable[[int, int], object]
 
 class Error(ValueError): ...
 
+class Decoder:
+    context: int
+    end_ids: list[int]
+    def __init__(
+        self, folder: Path, adapter: Path | None, in_8_bits: bool, in_bf16: bool | None, seed: int
+    ) -> None: ...
+    def generate(
+        self,
+        prompt: Sequence[int],
+        most: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        on_token: Callable[[int], bool],
+        /,
+    ) -> None: ...
+
+def check_decoder_config(folder: Path, /) -> None: ...
+
 class Gram:
     def __init__(self, width: int, /) -> None: ...
     def add(self, rows: Tensor, /) -> None: ...

@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from ..pipeline.memory import keep_freed_memory, use_huge_pages
 from ..runtime.families import load_families
-from . import capture, distill, evaluate, heal, plan, shrink, tokenize
+from . import capture, chat, distill, evaluate, heal, plan, shrink, tokenize
 
 SUBCOMMANDS = {
     "plan": plan,
@@ -23,6 +23,7 @@ SUBCOMMANDS = {
     "evaluate": evaluate,
     "capture": capture,
     "tokenize": tokenize,
+    "chat": chat,
 }
 
 
