@@ -10,8 +10,9 @@ install(DIRECTORY include/ TYPE INCLUDE FILES_MATCHING PATTERN "*.hpp")
 install(TARGETS hyperexpert EXPORT hyperexpertTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT hyperexpertTargets NAMESPACE hyperexpert:: DESTINATION ${package_folder})
 install(FILES cmake/hyperexpertConfig.cmake cmake/Dependencies.cmake cmake/Cuda.cmake
-              ${version_file}
+              cmake/Compiled.cmake ${version_file}
         DESTINATION ${package_folder})
+install(DIRECTORY cmake/compiled DESTINATION ${package_folder})
 install(FILES LICENSE TYPE DOC)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,8 +1,9 @@
-# find_package(hyperexpert) gives hyperexpert::hyperexpert, hyperexpert::mpi where there is MPI,
-# and hyperexpert::cuda where there is CUDA.
+# find_package(hyperexpert) gives hyperexpert::hyperexpert, hyperexpert::compiled where there is
+# nlohmann/json, hyperexpert::mpi where there is MPI, and hyperexpert::cuda where there is CUDA.
 cmake_policy(VERSION 3.21)
 include(${CMAKE_CURRENT_LIST_DIR}/hyperexpertTargets.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Dependencies.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/Compiled.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
 
 hyperexpert_link_dependencies(hyperexpert::hyperexpert)
@@ -11,6 +12,7 @@ if(hyperexpert_problem)
   set(hyperexpert_NOT_FOUND_MESSAGE "${hyperexpert_problem}")
   return()
 endif()
+hyperexpert_add_compiled_target()
 if(HYPEREXPERT_WITH_MPI OR NOT DEFINED HYPEREXPERT_WITH_MPI)
   hyperexpert_add_mpi_target()
 endif()

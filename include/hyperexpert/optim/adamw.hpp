@@ -136,14 +136,16 @@ class AdamW : public Optimizer {
   using Options = AdamWOptions;
 
   template <class M>
-  HX_COLD explicit AdamW(const M& module, const Options& options = {})
-      : Optimizer("AdamW", options.lr) {
-    const detail::AdamRule rule("AdamW", options);
-    collect(module, options, [&]<class B, class T>(std::string_view name, Parameter<B, T>& p) {
-      if (options.lean) return add<T>(name, p, options, {"m", "v"}, rule);
-      add<Wide<T>>(name, p, options, {"m", "v"}, rule);
-    });
-  }
+  __attribute__((cold)) explicit AdamW(const M& module, const Options& options = {});
 };
+
+template <class M>
+AdamW::AdamW(const M& module, const Options& options) : Optimizer("AdamW", options.lr) {
+  const detail::AdamRule rule("AdamW", options);
+  collect(module, options, [&]<class B, class T>(std::string_view name, Parameter<B, T>& p) {
+    if (options.lean) return add<T>(name, p, options, {"m", "v"}, rule);
+    add<Wide<T>>(name, p, options, {"m", "v"}, rule);
+  });
+}
 
 }  // namespace hyperexpert
