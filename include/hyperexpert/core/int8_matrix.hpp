@@ -31,7 +31,7 @@ struct RoundGroups {
     }));
     const float exact = bit_cast<float>(largest << 8) / 127;
     const auto bits = bit_cast<std::uint32_t>(exact);
-    const float scale = bit_cast<float>(bits >= 0x7f800000 ? bits : (bits + 0xffff) & 0xffff0000);
+    const auto scale = bit_cast<float>(bits >= 0x7f800000 ? bits : (bits + 0xffff) & 0xffff0000);
     const float factor = scale > 0x1p-126F ? 1 / scale : 0;
     team.for_each(int8_group, [&](Index i) {
       const float shifted = static_cast<float>(in[first + i]) * factor + integer_shift;

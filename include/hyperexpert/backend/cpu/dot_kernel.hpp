@@ -55,7 +55,7 @@ template <class Isa, class A>
 HX_INLINE void lane_totals(typename Isa::Vector (&sums)[dot_columns], A* out) {
   if constexpr (Isa::word == Word::fixed_pair) {
     HX_UNROLL
-    for (int j = 0; j < dot_columns; ++j) Isa::to_floats(sums[j]);
+    for (auto& sum : sums) Isa::to_floats(sum);
   }
   if constexpr (requires { &Isa::totals; }) {
     Isa::totals(sums, out);

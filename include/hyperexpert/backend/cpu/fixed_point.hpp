@@ -113,7 +113,7 @@ HX_INLINE void store_fixed(void* to, const Packer::Vector& even, const Packer::V
 /// Returns the scale: row ≈ scale · out.
 template <class T>
 HX_INLINE float fix_row(const T* row, Index depth, Fixed* out) {
-  constexpr Index step = 4 * Packer::lanes;
+  constexpr Index step = Index{4} * Packer::lanes;
   const Index body = depth / step * step;
   Packer::Vector v[4];
   Packer::Vector sums[4] = {};
@@ -141,7 +141,7 @@ HX_INLINE float fix_row(const T* row, Index depth, Fixed* out) {
   Packer::broadcast(v[2], factor);
   for (Index i = 0; i < body; i += step) {
     HX_UNROLL
-    for (Index j = 0; j < step; j += 2 * Packer::lanes) {
+    for (Index j = 0; j < step; j += step / 2) {
       load_apart(v[0], v[1], row + i + j);
       store_fixed(out + i + j, v[0], v[1], v[2]);
     }

@@ -113,7 +113,7 @@ HX_OUTLINE void pack_lines(Word word, const Lines<T>& lines, const Packed& to, f
                            Index rows_ahead = 4) {
   const bool in_whole_groups =
       lines.along_k && (lines.data.int8.first | lines.stride | lines.depth) % int8_group == 0;
-  if (lines.data.int8 && !(word == Word::fixed_pair && in_whole_groups)) {
+  if (lines.data.int8 && (word != Word::fixed_pair || !in_whole_groups)) {
     constexpr Index widest = 64;  // whole panels
     const Index band = lines.along_k ? Packer::lanes : widest;
     float* wide = thread_scratch<Int8Pointer, float>(widest * 2 * 512);

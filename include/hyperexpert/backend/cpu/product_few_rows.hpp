@@ -25,7 +25,7 @@ void few_rows_product(const Product<T, Out>& whole, const TileKernel& kernel) {
   constexpr Index rooms = most_blocks * most_rows + dot_columns;
   constexpr Index sums_size = most_rows * (most_columns + row_padding);
   constexpr Index rooms_size = rooms * (2 * max_words + row_padding);
-  float* sums = product_scratch<float, sums_size + rooms_size + rooms>();
+  auto* sums = product_scratch<float, sums_size + rooms_size + rooms>();
   float* room = sums + sums_size;
   float* scales = room + rooms_size;
 
@@ -61,7 +61,7 @@ void few_rows_product(const Product<T, Out>& whole, const TileKernel& kernel) {
           const Lines<T> own = weights(column, block);
           kernel.multiply_dots({x[block], nullptr, p.m, prepared(own, 0, 0), own.count,
                                 width(own.depth), sums + column, sums_stride,
-                                lookahead(weights(column + 2 * dot_columns, block))});
+                                lookahead(weights(column + Index{2} * dot_columns, block))});
         }
       }
     }

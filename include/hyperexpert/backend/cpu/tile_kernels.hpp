@@ -37,7 +37,7 @@ struct TileKernel {
 template <class Isa>
 inline constexpr TileKernel tile_kernel{Isa::word,
                                         Isa::lanes,
-                                        Isa::tile_vectors* Isa::lanes,
+                                        Index{Isa::tile_vectors} * Isa::lanes,
                                         Isa::block_columns,
                                         Isa::lanes > 8 ? 24 : 48,
                                         multiply_strip<Isa>,
