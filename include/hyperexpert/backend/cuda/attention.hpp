@@ -36,18 +36,21 @@ class BlockedAttention {
 
   void forward() const {
     if (scores_ == 0) return;
-    Pieces pieces(room<A>(scores_) + room<T>(scores_) + room<T>(elements_) + room<A>(elements_));
+    const Index rows = elements_ / op_.head_dim;
+    Pieces pieces(room<A>(scores_) + room<T>(scores_) + room<T>(elements_) + room<A>(elements_) +
+                  room<A>(rows));
     A* scores = pieces.template take<A>(scores_);
     T* weights = pieces.template take<T>(scores_);
     T* q = pieces.template take<T>(elements_);
     A* out = pieces.template take<A>(elements_);
+    A* shares = pieces.template take<A>(rows);
     for (Index sequence = 0; sequence < op_.batch; sequence += sequences_) {
       for (Index query = 0; query < op_.queries; query += queries_) {
         const Block block = block_at(sequence, query);
         dot_with_keys(block, op_.q, q, op_.k, scores);
         for_each_row<CublasGpu>(block.rows(), block.keys.count,
-                                WeighKeys<T>{block, scores, weights});
-        sum_over_keys(block, weights, op_.v, out, {op_.out});
+                                WeighKeys<T>{block, scores, weights, shares});
+        sum_over_keys(block, weights, op_.v, out, {op_.out}, shares);
       }
     }
   }
@@ -151,13 +154,14 @@ class BlockedAttention {
                      dense(dots, block.height(), block.stride()));
   }
 
-  /// rows = weights · like_k, which then go to their places in `like_q`
-  void sum_over_keys(const Block& block, const T* weights, const T* like_k, A* rows,
-                     Sink<T> like_q) const {
+  /// rows = weights · like_k, which then go to their places in `like_q`, times their factors
+  void sum_over_keys(const Block& block, const T* weights, const T* like_k, A* rows, Sink<T> like_q,
+                     const A* factors = nullptr) const {
     multiply_each<T>(counts(block), block.height(), op_.head_dim, block.keys.count,
                      dense(weights, block.height(), block.stride()), keys_in(like_k, block),
                      dense(rows, block.height(), op_.head_dim));
-    for_each_row<CublasGpu>(block.rows(), op_.head_dim, ScatterRows<T>{block, rows, like_q});
+    for_each_row<CublasGpu>(block.rows(), op_.head_dim,
+                            ScatterRows<T>{block, rows, factors, like_q});
   }
 
   /// sums += weightsᵀ · rows, at the block's keys

@@ -73,12 +73,14 @@ template <class T>
 struct ScatterRows {
   QueryBlock<T> block;
   const Wide<T>* from;
+  const Wide<T>* factors;  // optional; one for each row
   Sink<T> to;
 
   __device__ void operator()(Team team, Index row) const {
     const Index width = block.op.head_dim;
     const Index offset = block.row(row).offset;
-    team.for_each(width, [&](Index i) { to.put(offset + i, from[row * width + i]); });
+    const Wide<T> factor = factors != nullptr ? factors[row] : 1;
+    team.for_each(width, [&](Index i) { to.put(offset + i, factor * from[row * width + i]); });
   }
 };
 
@@ -97,7 +99,8 @@ struct ScatterKeys {
   }
 };
 
-/// weights = p m, with p the softmax of a row's scaled scores and m the dropout mask.
+/// share · weights = p m, with p the softmax of a row's scaled scores and m the dropout mask. The
+/// largest weight is 1, which bfloat16 holds exactly.
 template <class T>
 struct WeighKeys {
   using A = Wide<T>;
@@ -105,6 +108,7 @@ struct WeighKeys {
   QueryBlock<T> block;
   const A* scores;
   T* weights;
+  A* shares;
 
   __device__ void operator()(Team team, Index row) const {
     const auto at = block.row(row);
@@ -114,12 +118,14 @@ struct WeighKeys {
     const A top = team.max(at.seen.count, [&](Index i) { return score(at.seen.first + i); });
     const A total = team.sum(at.seen.count,
                              [&](Index i) { return exponential(score(at.seen.first + i) - top); });
-    const A share = 1 / total;
     team.for_each(block.keys.count, [&](Index column) {
-      const A p = at.seen.holds(column) ? exponential(score(column) - top) * share : 0;
+      const A p = at.seen.holds(column) ? exponential(score(column) - top) : 0;
       weights[start + column] = static_cast<T>(p * block.kept(at, column));
     });
-    team.once([&] { block.op.log_sum[at.index] = top + std::log(total); });
+    team.once([&] {
+      block.op.log_sum[at.index] = top + std::log(total);
+      shares[row] = 1 / total;
+    });
   }
 };
 
