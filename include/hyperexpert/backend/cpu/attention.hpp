@@ -17,21 +17,18 @@ class AttentionHead {
   using A = Wide<T>;
 
  public:
-  /// Only `backward` sums over keys, so decoding needs no more scratch as its keys grow.
-  AttentionHead(const Attention<T>& op, Index head, Index summed_keys, Rounding rounding)
+  AttentionHead(const Attention<T>& op, Index head, Rounding rounding)
       : op_(op),
         rounding_(rounding),
         dim_(op.head_dim),
         stride_(op.heads * dim_),
         key_stride_(op.key_heads() * dim_),
         sequence_(head / op.heads),
-        place_in_group_(head % op.group),
         first_row_(head * op.queries),
         query_base_(op.query_offset(head)),
         key_base_(op.key_offset(head)),
         scale_(static_cast<A>(op.scale)),
-        scores_(thread_scratch<AttentionHead, A>(2 * tile_size +
-                                                 (query_tile + 2 * summed_keys) * dim_)),
+        scores_(thread_scratch<AttentionHead, A>(2 * tile_size + query_tile * dim_)),
         weights_(thread_scratch<Attention<T>, T>(2 * tile_size)) {}
 
   void forward() const {
@@ -65,12 +62,11 @@ class AttentionHead {
     }
   }
 
-  /// A group's heads must run in order on one thread: they sum into the same dk and dv.
-  void backward(const AttentionGradient<T>& gradient) const {
+  /// Writes dq, and adds to its group's sums of dk and dv, [2, keys, dim].
+  void backward(const AttentionGradient<T>& gradient, A* sums) const {
     A* dq = scores_ + 2 * tile_size;  // [query_tile, dim]
-    A* dk = dq + query_tile * dim_;   // [keys, dim]
+    A* dk = sums;
     A* dv = dk + op_.keys * dim_;
-    if (place_in_group_ == 0) std::fill_n(dk, 2 * op_.keys * dim_, A{0});
     for (Index top = 0, rows = 0; top < op_.queries; top += rows) {
       rows = rows_from(top);
       std::fill_n(dq, rows * dim_, A{0});
@@ -86,9 +82,12 @@ class AttentionHead {
       });
       write(gradient.dq, query_base_ + top * stride_, stride_, dq, rows);
     }
-    if (place_in_group_ + 1 < op_.group) return;
-    write(gradient.dk, key_base_, key_stride_, dk, op_.keys);
-    write(gradient.dv, key_base_, key_stride_, dv, op_.keys);
+  }
+
+  /// Once all of the group's heads are in the sums.
+  void write_sums(const AttentionGradient<T>& gradient, const A* sums) const {
+    write(gradient.dk, key_base_, key_stride_, sums, op_.keys);
+    write(gradient.dv, key_base_, key_stride_, sums + op_.keys * dim_, op_.keys);
   }
 
  private:
@@ -241,7 +240,6 @@ class AttentionHead {
   Index stride_;
   Index key_stride_;
   Index sequence_;
-  Index place_in_group_;
   Index first_row_;  // in log_sum
   Index query_base_;
   Index key_base_;
@@ -250,34 +248,73 @@ class AttentionHead {
   T* weights_;  // two tiles
 };
 
-/// Each run of `together` heads stays on one thread.
-template <class T, class F>
-void for_each_head(const Attention<T>& op, Index together, Index summed_keys, const F& f) {
-  const Index heads = op.batch * op.heads;
-  const Index threads = threads_for(heads * op.queries * op.keys * op.head_dim, Index{1} << 13);
-  const auto first = [&](Index thread) { return heads / together * thread / threads * together; };
-  const Rounding rounding = allowed_rounding<T>();
-  parallel_for(threads, [&](Index thread) {
-    for (Index head = first(thread); head < first(thread + 1); ++head) {
-      f(AttentionHead<T>(op, head, summed_keys, rounding));
-    }
-  });
-}
+/// Equal runs of all sequences' heads, one for each thread.
+struct HeadShares {
+  template <class T>
+  explicit HeadShares(const Attention<T>& op)
+      : heads(op.batch * op.heads),
+        threads(threads_for(heads * op.queries * op.keys * op.head_dim, Index{1} << 13)) {
+    if (heads > 0) threads = smaller(threads, heads);
+  }
+
+  Index first(Index thread) const { return heads * thread / threads; }
+
+  Index heads;
+  Index threads;
+};
 
 }  // namespace detail::cpu
 
 template <class T>
 struct Kernel<detail::Attention<T>, EigenCpu> {
   static void run(const detail::Attention<T>& op) {
-    detail::cpu::for_each_head(op, 1, 0, [](const auto& head) { head.forward(); });
+    namespace cpu = detail::cpu;
+    const cpu::HeadShares shares(op);
+    const cpu::Rounding rounding = cpu::allowed_rounding<T>();
+    cpu::parallel_for(shares.threads, [&](Index thread) {
+      for (Index head = shares.first(thread); head < shares.first(thread + 1); ++head)
+        cpu::AttentionHead<T>(op, head, rounding).forward();
+    });
   }
 };
 
+/// A group's heads sum into the same dk and dv. Where a group is shared among threads, each has
+/// sums of its own, and they are added afterwards, in the threads' order.
 template <class T>
 struct Kernel<detail::AttentionGradient<T>, EigenCpu> {
-  static void run(const detail::AttentionGradient<T>& op) {
-    detail::cpu::for_each_head(op.forward, op.forward.group, op.forward.keys,
-                               [&](const auto& head) { head.backward(op); });
+  static void run(const detail::AttentionGradient<T>& gradient) {
+    namespace cpu = detail::cpu;
+    using A = Wide<T>;
+    const detail::Attention<T>& op = gradient.forward;
+    const cpu::HeadShares shares(op);
+    const cpu::Rounding rounding = cpu::allowed_rounding<T>();
+    const Index size = 2 * op.keys * op.head_dim;
+    // Each thread's are for the group that another began, and for the groups that it begins.
+    A* all = cpu::thread_scratch<detail::AttentionGradient<T>, A>(2 * shares.threads * size);
+    const auto inherited = [&](Index thread) { return all + 2 * thread * size; };
+    const auto begun = [&](Index thread) { return inherited(thread) + size; };
+
+    cpu::parallel_for(shares.threads, [&](Index thread) {
+      A* sums = inherited(thread);
+      for (Index head = shares.first(thread); head < shares.first(thread + 1); ++head) {
+        if (head % op.group == 0) sums = begun(thread);
+        if (head % op.group == 0 || head == shares.first(thread)) std::fill_n(sums, size, A{0});
+        const cpu::AttentionHead<T> own(op, head, rounding);
+        own.backward(gradient, sums);
+        if ((head + 1) % op.group == 0 && sums == begun(thread)) own.write_sums(gradient, sums);
+      }
+    });
+    for (Index thread = 1, owner = 0; thread < shares.threads; ++thread) {
+      const Index head = shares.first(thread);
+      const Index start = head / op.group * op.group;
+      if (head == start) continue;
+      while (shares.first(owner + 1) <= start) ++owner;
+      A* total = begun(owner);
+      const A* part = inherited(thread);
+      cpu::vectorised([=] { cpu::Team::for_each(size, [=](Index i) { total[i] += part[i]; }); });
+      if (shares.first(thread + 1) >= start + op.group)
+        cpu::AttentionHead<T>(op, head, rounding).write_sums(gradient, total);
+    }
   }
 };
 
