@@ -50,6 +50,22 @@ BOOST_FIXTURE_TEST_CASE(it_pairs_the_students_x_with_the_teachers_y_and_measures
   }
 }
 
+BOOST_FIXTURE_TEST_CASE(long_sequences_get_more_first_tokens_unless_those_are_all_the_same, Tiny) {
+  hx::WalkText text{ids.reshape({2, 160})};
+  text.training.mutable_span()[0] = text.training.mutable_span()[160] = 2;
+  text.add_openings();
+  BOOST_TEST(text.openings.size() == 0);
+  text.training.mutable_span()[0] = 3;
+  text.add_openings();
+  BOOST_TEST(text.openings.shape() == (hx::Shape{5, 1}));
+  BOOST_TEST(text.openings.span()[1] == ids.span()[96]);
+
+  const auto y = hx::load_decoder<B, float>(dense).capture(hx::copy_to<B>(text.openings), 0).y;
+  hx::Walk<B, float> walk(hx::LayerSource<B, float>(dense), text);
+  const std::vector<float> found = all_rows(walk.advance_to(0)).y;
+  BOOST_TEST(relative_error(std::vector(found.begin() + ids.size() * 16, found.end()), y) < 1e-5);
+}
+
 BOOST_FIXTURE_TEST_CASE(a_folder_is_checked_before_any_weight_is_read, Tiny) {
   const hx::Safetensors whole(dense / "model.safetensors");
   hx::SafetensorsWriter lacking;
