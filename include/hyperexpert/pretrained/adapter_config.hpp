@@ -80,16 +80,15 @@ HX_COLD std::string adapter_config_text(const AdapterForm& form, const ModelFold
   return config.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
-/// A matrix's name in transformers' model, from "layers." on. A block that is not stock has a
-/// HyperBlock's names there.
+/// A matrix's name in transformers' model, from "layers." on. A block that is not stock has its
+/// dense MLP under `base`.
 HX_COLD std::string module_name(const ModelFolder* origin, Index layer, std::string_view name) {
   constexpr std::string_view mlp = "mlp.";
   if (origin == nullptr || !name.starts_with(mlp) ||
       !origin->config.text().part("hyperexpert").part("blocks").has(std::to_string(layer)))
     return concat("layers.", layer, '.', name);
   const std::string block = origin->block_prefix(layer, origin->config.family().block_home);
-  return concat(block.substr(origin->prefix.size()), "base.",
-                name.substr(mlp.size(), name.find('_') - mlp.size()));
+  return concat(block.substr(origin->prefix.size()), "base.", name.substr(mlp.size()));
 }
 
 }  // namespace hyperexpert::detail

@@ -1,15 +1,17 @@
 """hx::Decoder's adapters beside peft's."""
 
 import json
+import shutil
 
 import peft
 import pytest
 import torch
 import transformers as hf
 from decoder_runs import IDS, MODELS, needs_programs, random_model, run, saved
+from hyperexpert import load_folder
 from hyperexpert.prompts.tuning import TuningExamples
 from safetensors.torch import load_file, save_file
-from tiny import tiny_model
+from tiny import ROOT, tiny_model
 from torch.nn.functional import cross_entropy
 
 pytestmark = needs_programs
@@ -102,6 +104,23 @@ def test_an_adapter_beside_the_weights_is_loaded(name, options, tmp_path):
     assert_close(
         peft.PeftModel.from_pretrained(base_model(name), out / "adapter")(IDS).logits, expected
     )
+
+
+def test_a_shrunk_folders_adapters_pass_both_ways(tmp_path):
+    folder, out = (
+        shutil.copytree(ROOT / "tests/fixtures/folder_0.1", tmp_path / "shrunk"),
+        tmp_path / "out",
+    )
+    model, base = (load_folder(folder).float() for _ in range(2))
+    dense = [name for name, _ in model.named_modules() if name.endswith("base.down_proj")]
+    assert dense
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj", *dense])
+    model = peft.get_peft_model(model, config)
+    model.save_pretrained(folder)
+    run("lora_probe", folder, out)
+    expected = model(IDS).logits
+    assert_close(load_folder(out / "merged")(IDS).logits, expected)
+    assert_close(peft.PeftModel.from_pretrained(base, out / "adapter")(IDS).logits, expected)
 
 
 def test_what_is_not_implemented_is_refused_by_name(tmp_path):
