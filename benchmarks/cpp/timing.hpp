@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <fstream>
+#include <string>
 #include <vector>
 
 namespace benchmark {
@@ -26,6 +28,11 @@ std::vector<double> time_iterations(const Work& work, double budget) {
 }
 
 inline std::int64_t peak_resident_bytes() {
+  // On Linux, getrusage starts from the peak of the process that ran this one.
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return std::stoll(line.substr(6)) * 1024;
+  }
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
 #ifdef __APPLE__
