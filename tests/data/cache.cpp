@@ -87,10 +87,13 @@ BOOST_AUTO_TEST_CASE(a_shard_swapped_for_one_of_its_shape_is_noticed) {
 }
 
 BOOST_AUTO_TEST_CASE(an_output_folder_needs_room) {
-  hx::detail::require_disk(folder / "new/out", 1);
-  support::check_error([&] { hx::detail::require_disk(folder / "new/out", 1e18); },
+  const auto need = [](const auto& out, double bytes) {
+    hx::detail::require_disk(out, "the experts", bytes, "checkpoint");
+  };
+  need(folder / "new/out", 1);
+  support::check_error([&] { need(folder / "new/out", 1e18); },
                        {"new/out", "1,000,000,000,000,000,000 bytes"});
-  support::check_error([&] { hx::detail::require_disk(put("") / "out", 1); }, {"not a folder"});
+  support::check_error([&] { need(put("") / "out", 1); }, {"not a folder"});
 }
 
 BOOST_AUTO_TEST_CASE(the_held_out_rows_are_the_ends_of_equal_parts) {
