@@ -125,7 +125,7 @@ def generating(flags: argparse.Namespace) -> None:
     repeated(flags.work / "six", thirty := flags.work / "thirty")
     speed = [flags.build / "benchmarks/decoder_speed", "--model", thirty, "--int8"]
     run = watched([*speed, "--dtype", "bf16", "--tasks", "generate", "--seconds", 1])
-    rate = GENERATED / float(run.printed.split()[-1])
+    rate = GENERATED / float(run.printed.split()[1])
     print(f"Thirty layers, top_k {TOP_K}, 8 bits: {run.peak / GIB:.2f} GiB, {rate:.2f} tokens/s.")
 
 
