@@ -9,6 +9,12 @@
 
 namespace support {
 
+#if defined(HX_TEST_EMULATED_CPU) || !defined(__OPTIMIZE__)
+inline constexpr bool slow_build = true;
+#else
+inline constexpr bool slow_build = false;
+#endif
+
 struct RestoreSettings {
   hx::CpuIsa isa = hx::cpu_isa();
   int threads = hx::cpu_threads();

@@ -8,12 +8,7 @@ using B = hx::EigenCpu;
 namespace cpu = hx::detail::cpu;
 using support::needs;
 using support::RestoreSettings;
-
-#if defined(HX_TEST_EMULATED_CPU) || !defined(__OPTIMIZE__)
-constexpr bool slow_build = true;
-#else
-constexpr bool slow_build = false;
-#endif
+using support::slow_build;
 
 /// How many random layouts of a product are tried. The few large ones take most of the time.
 int layouts(hx::Index multiplications) { return slow_build && multiplications > 250'000 ? 2 : 6; }
@@ -174,6 +169,7 @@ BOOST_AUTO_TEST_CASE(avx512_layouts_in_plain_code, *needs(hx::CpuIsa::avx2)) {
   check_ragged_products<float, float>("wide", support::on_wide_tile<Word::single, float, float>);
   check_ragged_products<Half, Half>("pairs", support::on_wide_tile<Word::bf16_pair, Half, Half>);
   check_ragged_products<Half, float>("pairs", support::on_wide_tile<Word::bf16_pair, Half, float>);
+  if (slow_build) return;  // rounded_products.cpp has smaller ones in fixed point
   check_ragged_products<Half, float>("fixed", support::on_wide_tile<Word::fixed_pair, Half, float>);
 }
 

@@ -116,8 +116,9 @@ void check_random_product(Trouble trouble, bool in_8_bits, hx::Rng& rng, const R
 template <class Run>
 void check_random_products(const Run& run) {
   hx::Rng rng(3);
-  for (int round = 0; round < 3 * static_cast<int>(Trouble::count); ++round) {
-    const auto trouble = static_cast<Trouble>(round / 3);
+  constexpr int troubles = static_cast<int>(Trouble::count);
+  for (int round = 0; round < (support::slow_build ? 1 : 6) * troubles; ++round) {
+    const auto trouble = static_cast<Trouble>(round % troubles);
     hx::set_cpu_threads(1 + static_cast<int>(rng.below(3)));
     check_random_product<float>(trouble, round % 3 == 0, rng, run);
     check_random_product<hx::bfloat16>(trouble, round % 3 == 0, rng, run);
