@@ -82,8 +82,8 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(tiles_give_the_plain_result, T, support::Scalars) 
       const double limit = support::tolerance<T>(2.5e-2);
       BOOST_TEST(relative_error(y, plain.out) < limit);
       // With three keys, dy · v and dy · out nearly cancel in dq, so that rounding out to bf16
-      // alone moves it by more than the limit. That one case is held to the rounded out.
-      const List dq = time == 3 && std::same_as<T, hx::bfloat16>
+      // alone moves it by more than the limit. The CPU, which reads out, is held to that one.
+      const List dq = B::is_host && time == 3 && std::same_as<T, hx::bfloat16>
                           ? Plain(values(q), values(k), values(v), values(dy), time, dim, options,
                                   mask, values(y))
                                 .dq
