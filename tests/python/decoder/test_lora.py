@@ -135,7 +135,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path):
         path.write_text(json.dumps(config | {key: value}))
         run("lora_probe", folder, tmp_path / "out", error=["adapter_config.json", key])
     path.write_text(json.dumps(config | {"r": 4}))
-    run("lora_probe", folder, tmp_path / "out", error=["[3, 16]", "[4, 16]"])
+    run("lora_probe", folder, tmp_path / "out", error=["q_proj.lora_", "the config's r need ["])
     path.write_text(json.dumps(config))
     head = {"base_model.model.lm_head.lora_A.weight": torch.ones(3, 16)}
     save_file(load_file(folder / WEIGHTS) | head, folder / WEIGHTS)

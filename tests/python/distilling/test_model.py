@@ -70,7 +70,8 @@ def test_the_program_gives_the_same_bits(dtype, tmp_path, text):
     teacher, ids = teacher_in(tmp_path / "teacher", "gemma4"), tmp_path / "ids.npy"
     distill(teacher, tmp_path / "python", "--text", text, "--save-ids", ids, "--dtype", dtype)
     flags = ["--model", teacher, "--ids", ids, "--dtype", dtype, "--out", tmp_path / "cpp"]
-    subprocess.run([PROGRAM, *flags, *QUICK], check=True, capture_output=True)
+    as_many = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    subprocess.run([PROGRAM, *flags, *QUICK], check=True, capture_output=True, env=as_many)
     assert shards(tmp_path / "python") == shards(tmp_path / "cpp")
 
 

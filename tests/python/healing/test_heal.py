@@ -243,7 +243,7 @@ def test_rounds_share_out_the_users_text(count, monkeypatch):
 def test_what_cannot_be_healed_is_refused(shrunk, healed, teacher, tmp_path, monkeypatch):
     out, kept = tmp_path / "out", shutil.copytree(healed, tmp_path / "kept")
     cases = {
-        "not written by hyperexpert shrink": (teacher, teacher, out),
+        "no shrink.json, and no block that differs": (teacher, teacher, out),
         "no model folder": (tmp_path / "missing", teacher, out),
         "has other weights": (shrunk, teacher_in(tmp_path / "other", scale=-1), out),
         "model's own folder": (shrunk, teacher, shrunk, "--overwrite"),
