@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -68,10 +69,16 @@ def test_its_folder_opens_everywhere_and_heals(tmp_path, text, capsys):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_the_program_gives_the_same_bits(dtype, tmp_path, text):
     teacher, ids = teacher_in(tmp_path / "teacher", "gemma4"), tmp_path / "ids.npy"
-    distill(teacher, tmp_path / "python", "--text", text, "--save-ids", ids, "--dtype", dtype)
-    flags = ["--model", teacher, "--ids", ids, "--dtype", dtype, "--out", tmp_path / "cpp"]
-    as_many = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    subprocess.run([PROGRAM, *flags, *QUICK], check=True, capture_output=True, env=as_many)
+    # The tests' programs are built at -O1, where g++ fuses no multiply-add, and the engine at -O2.
+    # The portable kernels have none to fuse.
+    alike = {"HYPEREXPERT_MAX_ISA": "portable", "OMP_NUM_THREADS": "1"}
+    env = os.environ | alike | {"PYTHONPATH": str(ROOT / "python")}
+    command = [sys.executable, "-m", "hyperexpert", "distill", teacher, "--text", text]
+    for line in (
+        [*command, "--save-ids", ids, "--out", tmp_path / "python"],
+        [PROGRAM, "--model", teacher, "--ids", ids, "--out", tmp_path / "cpp"],
+    ):
+        subprocess.run([*line, "--dtype", dtype, *QUICK], check=True, capture_output=True, env=env)
     assert shards(tmp_path / "python") == shards(tmp_path / "cpp")
 
 
